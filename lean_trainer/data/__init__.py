@@ -1,0 +1,1 @@
+"""Rows from files, the tokens and targets made of them, and the order in which they are served."""

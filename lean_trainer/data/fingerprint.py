@@ -1,0 +1,45 @@
+"""Hashes of what rows hold, equal in every process and folder."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def hash_rows(rows: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    encoder = json.JSONEncoder(default=_describe, skipkeys=True)
+    for row in rows:
+        ordered = sorted(row.items(), key=lambda item: str(item[0])) if isinstance(row, Mapping) else row
+        digest.update(encoder.encode(ordered).encode() + b"\n")
+    return digest.hexdigest()[:32]
+
+
+def hash_arrow(dataset: Any) -> str:
+    """`datasets`' own fingerprint depends on paths and modification times, so hash the columns' bytes."""
+    digest = hashlib.sha256(repr(dataset.column_names).encode())
+    for table in dataset.with_format("arrow").iter(batch_size=1000):
+        # `take` copies into fresh buffers, whose bytes don't depend on how the file was chunked.
+        for batch in table.combine_chunks().take(np.arange(len(table))).to_batches():
+            digest.update(batch.serialize())
+    return digest.hexdigest()[:32]
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        return [value.shape, _describe(flat.view(torch.uint8).numpy().tobytes())]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):  # NumPy's values, and images
+        array = np.asarray(value)
+        return array.tolist() if array.dtype == object else [array.shape, _describe(array.tobytes())]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return type(value).__name__  # its repr may hold an address
