@@ -3,11 +3,22 @@
 import dataclasses
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+
+def is_arrow(data: Any) -> bool:
+    datasets = sys.modules.get("datasets")  # slow to import, and already imported if this is one of its own
+    return datasets is not None and isinstance(data, datasets.Dataset)
+
+
+def hash_contents(rows: Any) -> str:
+    """Every row, as it will be read."""
+    return hash_arrow(rows) if is_arrow(rows) and rows.format["type"] is None else hash_rows(rows)
 
 
 def hash_rows(rows: Iterable[Any]) -> str:

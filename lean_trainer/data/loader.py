@@ -1,7 +1,6 @@
 """Global batches of rows, in an order that depends on the seed and the epoch alone."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from lean_trainer.data.fingerprint import hash_arrow, hash_rows
+from lean_trainer.data.fingerprint import hash_arrow, hash_rows, is_arrow
 from lean_trainer.data.workers import read_ahead
 from lean_trainer.errors import UsageError
 from lean_trainer.seeding import derive_seed, seeded_host
@@ -64,8 +63,7 @@ class Loader:
         self._spent = False
         # A forked copy of an iterator would leave this one looking unread.
         self._workers = 0 if self._one_shot else workers
-        datasets = sys.modules.get("datasets")
-        self._arrow = datasets is not None and isinstance(data, datasets.Dataset)
+        self._arrow = is_arrow(data)
 
     def batches(self, start: Cursor, epochs: int | None) -> Iterator[Batch]:
         """From `start` until the cursor's epoch reaches `epochs`, or for ever if that is None."""

@@ -1,0 +1,142 @@
+"""Chats as tokens, and which of those tokens are the assistant's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lean_trainer.data.shapes import BadRow, Chat, Message
+from lean_trainer.errors import UsageError
+
+NO_TARGET = -100
+MARKER = "\ue000turn\ue001"  # private-use characters, which no template or text has
+Span = tuple[int, int]
+
+
+def encode_prompt(tokenizer: Any, prompt: str | list[Message], *, tools: list[Any] | None = None) -> list[int]:
+    """Tokens to sample from. Messages go through the chat template, and a string is plain text."""
+    text = prompt if isinstance(prompt, str) else _render(tokenizer, prompt, tools, add_generation_prompt=True)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return with_bos(added_bos(tokenizer), ids)
+
+
+def added_bos(tokenizer: Any) -> list[int]:
+    """The BOS that the tokenizer puts before a text, if it does."""
+    first = tokenizer("a")["input_ids"][:1]
+    plain = tokenizer("a", add_special_tokens=False)["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] != plain else []
+
+
+def with_bos(bos: list[int], ids: list[int]) -> list[int]:
+    return ids if ids[: len(bos)] == bos else bos + ids
+
+
+def end_token(tokenizer: Any) -> int:
+    token = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if token is None:
+        raise UsageError("The tokenizer has no end-of-text token. Set tokenizer.eos_token.")
+    return token
+
+
+class TargetEncoder:
+    """Turns a chat or a text into `input_ids` and `labels`.
+
+    A chat is rendered and tokenised whole, so its tokens are the template's own. The assistant's turns are then found
+    by comparing renderings, which needs no generation tags in the template.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.is_fast:
+            raise UsageError(f"Finding targets needs a fast tokenizer, which {type(tokenizer).__name__} is not.")
+        self._tokenizer, self._bos, self._eos = tokenizer, added_bos(tokenizer), end_token(tokenizer)
+        self._markup = {number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
+    def encode(self, row: Chat | str) -> tuple[list[int], list[int]]:
+        text, spans = (row, [(0, len(row))]) if isinstance(row, str) else self._chat_spans(row)
+        if not text.strip():
+            raise BadRow("the text is empty")
+        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, offsets = list(encoding["input_ids"]), encoding["offset_mapping"]
+        labels = [NO_TARGET] * len(ids)
+        for start, end in spans:
+            inside = [index for index, (left, right) in enumerate(offsets) if right > start and left <= end]
+            inside = [index for index in inside if offsets[index][0] < end or offsets[index][1] == end]
+            if not inside:
+                raise BadRow("the tokenizer gives no tokens for the text")
+            stop = self._end_of_turn(text, ids, offsets, inside[-1] + 1)
+            if stop is None and not text[end:].strip():  # nothing closes the row, so the model would never stop
+                ids, labels, stop = [*ids, self._eos], [*labels, NO_TARGET], len(ids) + 1
+            stop = stop or inside[-1] + 1
+            labels[inside[0] : stop] = ids[inside[0] : stop]
+        ids = with_bos(self._bos, ids)
+        labels = [NO_TARGET] * (len(ids) - len(labels)) + labels
+        return ids, [NO_TARGET, *labels[1:]]  # nothing predicts the first token
+
+    def _end_of_turn(self, text: str, ids: list[int], offsets: Sequence[Span], after: int) -> int | None:
+        """The index past the token that closes a turn whose text ends before the token `after`."""
+        if ids[after - 1] == self._eos:
+            return after
+        first = after
+        while first < len(offsets) and ids[first] not in self._markup and text[slice(*offsets[first])].strip() == "":
+            first += 1
+        last = first
+        while last < len(ids) and ids[last] in self._markup:
+            last += 1
+            if ids[last - 1] == self._eos:  # some templates close the reply, then the turn
+                return last
+        return first + 1 if last > first else None
+
+    def _chat_spans(self, chat: Chat) -> tuple[str, list[Span]]:
+        turns = [index for index, message in enumerate(chat.messages) if _is_learned(message)]
+        if not turns:
+            raise BadRow("there is no assistant's reply to learn")
+        if chat.is_pair and not self._tokenizer.chat_template:
+            *context, reply = (message["content"] for message in chat.messages)
+            prompt = "\n".join(context)
+            prompt += "" if prompt[-1].isspace() or reply[0].isspace() else "\n"
+            return prompt + reply, [(len(prompt), len(prompt + reply))]
+        text = _render(self._tokenizer, chat.messages, chat.tools)
+        return text, [self._turn_span(chat, text, index) for index in turns]
+
+    def _turn_span(self, chat: Chat, text: str, index: int) -> Span:
+        """Where a turn's own text lies. Rendering a growing chat won't do: templates rewrite earlier turns."""
+        messages, calls = chat.messages, chat.messages[index].get("tool_calls", [])
+        marked = [*messages[:index], {"role": "assistant", "content": MARKER}, *messages[index + 1 :]]
+        before, found, after = _render(self._tokenizer, marked, chat.tools).partition(MARKER)
+        if not found:
+            raise BadRow("the chat template leaves out an assistant's turn")
+        start = _shared_length(text, before)
+        end = len(text) - _shared_length(text[start:][::-1], after[::-1])
+        if index:  # what follows the generation prompt is the model's to write, such as an empty <think> block
+            prompt = _render(self._tokenizer, messages[:index], chat.tools, add_generation_prompt=True)
+            start = len(prompt) if text.startswith(prompt) and len(prompt) < end else start
+        if not all(call["function"]["name"] in text[start:end] for call in calls):
+            raise BadRow("the model's chat template doesn't render tool calls")
+        return start, end
+
+
+def _is_learned(message: Message) -> bool:
+    has_reply = bool(message["content"].strip() or message.get("tool_calls"))
+    return message["role"] == "assistant" and has_reply and message.get("weight") != 0
+
+
+def _shared_length(first: str, second: str) -> int:
+    if first.startswith(second):
+        return len(second)
+    return next((index for index, character in enumerate(first) if character != second[index]), len(first))
+
+
+def _render(
+    tokenizer: Any, messages: list[Message], tools: list[Any] | None, *, add_generation_prompt: bool = False
+) -> str:
+    from jinja2 import TemplateError
+
+    if not tokenizer.chat_template:
+        raise UsageError(
+            "The rows are chats, but the tokenizer has no chat template. Use an instruct model, "
+            "or set tokenizer.chat_template."
+        )
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
+        )
+    except (TemplateError, TypeError) as error:
+        raise BadRow(f"the chat template refuses the messages ({error})") from None
