@@ -47,7 +47,9 @@ class TargetEncoder:
         if not tokenizer.is_fast:
             raise UsageError(f"Finding targets needs a fast tokenizer, which {type(tokenizer).__name__} is not.")
         self._tokenizer, self._bos, self._eos = tokenizer, added_bos(tokenizer), end_token(tokenizer)
-        self._markup = {number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        added = tokenizer.added_tokens_decoder.items()
+        self._markup = {number for number, token in added if token.content.strip()}
+        self._special = tuple(token.content for _, token in added if token.special)
 
     def encode(self, row: Chat | str) -> tuple[list[int], list[int]]:
         text, spans = (row, [(0, len(row))]) if isinstance(row, str) else self._chat_spans(row)
@@ -57,14 +59,16 @@ class TargetEncoder:
         ids, offsets = list(encoding["input_ids"]), encoding["offset_mapping"]
         labels = [NO_TARGET] * len(ids)
         for start, end in spans:
-            inside = [index for index, (left, right) in enumerate(offsets) if right > start and left <= end]
-            inside = [index for index in inside if offsets[index][0] < end or offsets[index][1] == end]
+            # A space's token may have no width, hence the last test.
+            inside = [at for at, (left, right) in enumerate(offsets) if right > start and (left < end or right == end)]
             if not inside:
-                raise BadRow("the tokenizer gives no tokens for the text")
-            stop = self._end_of_turn(text, ids, offsets, inside[-1] + 1)
+                raise BadRow("the text to learn has no tokens")
+            last = inside[-1]
+            closed = ids[last] == self._eos or (ids[last] in self._markup and offsets[last][1] > end)
+            stop = last + 1 if closed else self._end_of_turn(text, ids, offsets, last + 1)
             if stop is None and not text[end:].strip():  # nothing closes the row, so the model would never stop
                 ids, labels, stop = [*ids, self._eos], [*labels, NO_TARGET], len(ids) + 1
-            stop = stop or inside[-1] + 1
+            stop = stop or last + 1
             labels[inside[0] : stop] = ids[inside[0] : stop]
         ids = with_bos(self._bos, ids)
         labels = [NO_TARGET] * (len(ids) - len(labels)) + labels
@@ -72,8 +76,6 @@ class TargetEncoder:
 
     def _end_of_turn(self, text: str, ids: list[int], offsets: Sequence[Span], after: int) -> int | None:
         """The index past the token that closes a turn whose text ends before the token `after`."""
-        if ids[after - 1] == self._eos:
-            return after
         first = after
         while first < len(offsets) and ids[first] not in self._markup and text[slice(*offsets[first])].strip() == "":
             first += 1
@@ -97,17 +99,22 @@ class TargetEncoder:
         return text, [self._turn_span(chat, text, index) for index in turns]
 
     def _turn_span(self, chat: Chat, text: str, index: int) -> Span:
-        """Where a turn's own text lies. Rendering a growing chat won't do: templates rewrite earlier turns."""
+        """Where a turn's own text lies. Rendering a growing chat isn't enough: templates rewrite earlier turns."""
         messages, calls = chat.messages, chat.messages[index].get("tool_calls", [])
-        marked = [*messages[:index], {"role": "assistant", "content": MARKER}, *messages[index + 1 :]]
-        before, found, after = _render(self._tokenizer, marked, chat.tools).partition(MARKER)
-        if not found:
-            raise BadRow("the chat template leaves out an assistant's turn")
-        start = _shared_length(text, before)
-        end = len(text) - _shared_length(text[start:][::-1], after[::-1])
-        if index:  # what follows the generation prompt is the model's to write, such as an empty <think> block
-            prompt = _render(self._tokenizer, messages[:index], chat.tools, add_generation_prompt=True)
-            start = len(prompt) if text.startswith(prompt) and len(prompt) < end else start
+        # What follows the generation prompt is the model's to write, such as an empty <think> block.
+        prompt = _render(self._tokenizer, messages[:index], chat.tools, add_generation_prompt=True) if index else None
+        start = len(prompt) if prompt and text.startswith(prompt) else None
+        # A call's results may need the call, or be rendered inside its turn, so a marker can't always stand in for it.
+        so_far = _render(self._tokenizer, messages[: index + 1], chat.tools).rstrip() if calls else ""
+        closed = text.startswith(so_far) and so_far.endswith(self._special)
+        end = len(so_far) - 1 if closed else None  # inside the token that closes the turn
+        if start is None or end is None:
+            marked = [*messages[:index], {"role": "assistant", "content": MARKER}, *messages[index + 1 :]]
+            before, found, after = _render(self._tokenizer, marked, chat.tools).partition(MARKER)
+            if not found:
+                raise BadRow("the chat template leaves out an assistant's turn")
+            start = start or _shared_length(text, before)
+            end = end or len(text) - _shared_length(text[start:][::-1], after[::-1])
         if not all(call["function"]["name"] in text[start:end] for call in calls):
             raise BadRow("the model's chat template doesn't render tool calls")
         return start, end

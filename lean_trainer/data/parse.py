@@ -85,7 +85,8 @@ def _records(file: TextIO) -> Iterator[tuple[int, list[str]]]:
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):
         separator, first = declared[1], "\n"
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.chain([first], file), delimiter=separator, strict=True)
+    spaced = f"{separator} " in first  # otherwise a cell's leading space is part of its text
+    reader = csv.reader(itertools.chain([first], file), delimiter=separator, skipinitialspace=spaced, strict=True)
     line = start
     try:
         for cells in reader:
