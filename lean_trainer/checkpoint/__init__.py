@@ -1,0 +1,1 @@
+"""Checkpoints that any strategy loads, and exports that `from_pretrained` opens."""

@@ -1,0 +1,248 @@
+"""A model, its optimizer and a strategy, behind the few verbs that a training loop needs."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from lean_trainer.checkpoint import export, state
+from lean_trainer.errors import UsageError
+from lean_trainer.lm.head import Request
+from lean_trainer.models import is_decoder, own_config, tune_blocks
+from lean_trainer.objectives import CausalLM, ModelLoss
+from lean_trainer.objectives.base import Limits, MicroBatch, Objective
+from lean_trainer.objectives.tokens import Tokens
+from lean_trainer.passes import Pass, model_mode
+from lean_trainer.strategies import SingleDevice, StepResult, Strategy
+from lean_trainer.strategies.base import OptimizerFactory
+
+Loss = Callable[[Tensor, Tokens], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
+Normalize = Literal["tokens", "rows"] | float
+Output = Literal["tokens", "logprobs", "logits"] | Callable[[Tensor], Tensor] | None
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class _Pending:
+    """The gradients gathered since the last step."""
+
+    normalize: Normalize | None = None
+    divisor: float = 0.0  # the first call's global weight, which every call divided by
+    weight: float = 0.0  # what they should have divided by
+    calls: int = 0
+    finite: bool = True
+
+
+class Learner:
+    """Every rank makes the same calls, each with its own share of the rows, which may be empty.
+
+    `optimizer` gets (name, parameter) pairs once the model is placed. Without one the learner only scores.
+    `micro_batch_tokens` and `micro_batch_size` bound memory, and change no result.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        strategy: Strategy | None = None,
+        optimizer: OptimizerFactory | None = None,
+        objective: Objective | None = None,
+        max_grad_norm: float | None = None,
+        precision: Precision = "auto",
+        micro_batch_tokens: int | None = None,
+        micro_batch_size: int | None = None,
+        activation_checkpointing: bool = False,
+        compile: bool = False,
+        dropout: bool = True,
+        seed: int = 0,
+    ) -> None:
+        strategy = strategy or SingleDevice()
+        # A strategy holds one model. A second learner gets a copy, with the same ranks and groups.
+        self.strategy = copy.copy(strategy) if strategy.prepared else strategy
+        if precision not in ("auto", *DTYPES):
+            raise UsageError(f"precision must be auto, fp32, bf16 or fp16, not {precision!r}.")
+        asked = {"max_grad_norm": max_grad_norm, "micro_batch_size": micro_batch_size}
+        settings = strategy.fill(asked | {"precision": None if precision == "auto" else precision})
+        self.dtype = DTYPES[settings["precision"] or default_precision(strategy.device)]
+        self.model, self.steps = model, 0
+        self._limits = Limits(micro_batch_tokens, settings["micro_batch_size"])
+        self._dropout, self._seed, self._pending = dropout, seed, _Pending()
+
+        own_config(model)
+        self.objective = copy.copy(objective) if objective else CausalLM() if is_decoder(model) else ModelLoss()
+        self.objective.bind(model, self.strategy, self.dtype)
+        tune_blocks(model, activation_checkpointing=activation_checkpointing, compile=compile)
+        limit = settings["max_grad_norm"] or 0.0
+        self.strategy.prepare(self.objective, optimizer=optimizer, dtype=self.dtype, max_grad_norm=limit)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        if self.strategy.optimizer is None:
+            raise UsageError("This Learner has no optimizer. Pass optimizer=lambda params: AdamW(params, lr=...).")
+        return self.strategy.optimizer
+
+    def forward_backward(
+        self,
+        rows: Sequence[Any],
+        loss: Loss | None = None,
+        *,
+        normalize: Normalize = "tokens",
+        temperature: float = 1.0,
+        entropy: bool = False,
+    ) -> dict[str, float]:
+        """Add the gradient of the rows' loss: cross-entropy, or the sum of `loss(logprobs, tokens)`.
+
+        The sum is divided by the global batch's targets, by its rows, or by a number. `loss` may also return a dict
+        of per-target metrics. The result holds their global means, with `loss`, `weight` and `tokens`.
+        """
+        self.optimizer  # noqa: B018 - refuses a learner that can't step before any work is done
+        pending, strategy = self._pending, self.strategy
+        if normalize not in ("tokens", "rows") and not (isinstance(normalize, int | float) and normalize > 0):
+            raise UsageError(f"normalize must be 'tokens', 'rows' or a positive number, not {normalize!r}.")
+        if pending.normalize not in (None, normalize):
+            raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
+        request = self._request("logprobs" if loss else "loss", temperature, entropy and loss is not None)
+        sums: dict[str, Any] = {}
+        with model_mode(self.model, strategy.device, training=self._dropout, grad=True):
+            walk = self._pass(rows, request)
+            weight = {"tokens": walk.weight, "rows": walk.rows}[normalize] if isinstance(normalize, str) else normalize
+            pending.normalize, pending.calls = normalize, pending.calls + 1
+            pending.weight = pending.weight + weight if isinstance(normalize, str) else weight
+            pending.divisor = pending.divisor or (weight if walk.rounds else 0)
+            for index in range(walk.rounds):
+                with walk.round(index) as outputs:
+                    parts = [self._summed(rows, loss, batch, output, sums) for batch, output in outputs]
+                    strategy.backward(sum(parts[1:], parts[0]) / pending.divisor)
+        totals = self._total(sums)
+        total = totals.pop("loss", 0.0)
+        pending.finite &= math.isfinite(total)
+        means = {name: value / walk.weight for name, value in totals.items()}
+        return {"loss": total / weight if weight else 0.0, "weight": walk.weight, "tokens": walk.tokens} | means
+
+    def _summed(
+        self, rows: Sequence[Any], loss: Loss | None, batch: MicroBatch | None, output: Tensor, sums: dict[str, Any]
+    ) -> Tensor:
+        """One micro-batch's summed loss. It and its metrics are added to `sums`, on the device."""
+        if batch is None:
+            return output.sum() * 0
+        metrics: Mapping[str, Tensor] = {}
+        if loss is not None:
+            logprobs = output[:, 0]
+            result = loss(logprobs, Tokens(rows, batch.rows, batch.lengths, output))
+            values, metrics = result if isinstance(result, tuple) else (result, {})
+            if values.shape != logprobs.shape:
+                raise UsageError(
+                    f"The loss function must return one value per target, shape {tuple(logprobs.shape)}, and returned "
+                    f"shape {tuple(values.shape)}. Don't sum or average: `normalize` does that over the global batch."
+                )
+            metrics = {name: torch.as_tensor(value).detach().expand(len(values)) for name, value in metrics.items()}
+            output = values.float().sum()
+        for name, value in {**metrics, "loss": output.detach()}.items():
+            sums[name] = sums.get(name, 0.0) + value.sum(dtype=torch.float64)
+        return output
+
+    def _total(self, sums: dict[str, Any]) -> dict[str, float]:
+        shares = self.strategy.gather([{name: float(value) for name, value in sums.items()}])
+        return {name: sum(share.get(name, 0.0) for share in shares) for names in shares for name in names}
+
+    def step(self, *, lr: float | None = None) -> StepResult:
+        """Clip and apply the gradients. A step with no targets, or a non-finite one, changes nothing on any rank."""
+        for group in self.optimizer.param_groups if lr is not None else ():
+            group["lr"] = lr
+        pending, self._pending = self._pending, _Pending()
+        self.steps += 1
+        if not pending.divisor:
+            return StepResult(0.0, applied=False)
+        return self.strategy.step(pending.divisor / pending.weight if pending.finite else math.nan)
+
+    @overload
+    def logprobs(
+        self, rows: Sequence[Any], *, temperature: float = ..., entropy: Literal[False] = ...
+    ) -> list[Tensor]: ...
+    @overload
+    def logprobs(
+        self, rows: Sequence[Any], *, temperature: float = ..., entropy: Literal[True]
+    ) -> tuple[list[Tensor], list[Tensor]]: ...
+    def logprobs(self, rows: Sequence[Any], *, temperature: float = 1.0, entropy: bool = False) -> Any:
+        """For each row, its targets' log-probabilities, on the CPU. With `entropy`, a second list has the entropies."""
+        scores = self._predict(rows, self._request("logprobs", temperature, entropy))
+        logprobs = [row[:, 0].contiguous() for row in scores]
+        return (logprobs, [row[:, 1].contiguous() for row in scores]) if entropy else logprobs
+
+    def predict(self, rows: Sequence[Any], *, output: Output = None) -> list[Tensor]:
+        """One unpadded entry for each of this rank's rows, on the CPU."""
+        if not (callable(output) or output in (None, "tokens", "logprobs", "logits")):
+            raise UsageError(f"output must be 'tokens', 'logprobs', 'logits' or a function, not {output!r}.")
+        return self.logprobs(rows) if output == "logprobs" else self._predict(rows, Request(output))
+
+    def evaluate(self, rows: Sequence[Any]) -> dict[str, float]:
+        """The global batch's mean `loss`, and its denominator, `weight`. No gradients are taken."""
+        sums: dict[str, Any] = {}
+        with model_mode(self.model, self.strategy.device, training=False, grad=False):
+            walk = self._pass(rows, Request())
+            for index in range(walk.rounds):
+                with walk.round(index) as outputs:
+                    for batch, output in outputs:
+                        self._summed(rows, None, batch, output, sums)
+        return {"loss": self._total(sums).get("loss", 0.0) / (walk.weight or 1), "weight": walk.weight}
+
+    def _predict(self, rows: Sequence[Any], request: Request) -> list[Tensor]:
+        results = [torch.empty(0, 2) if request.at_targets else torch.empty(0)] * len(rows)
+        with model_mode(self.model, self.strategy.device, training=False, grad=False):
+            walk = self._pass(rows, request)
+            for index in range(walk.rounds):
+                with walk.round(index) as outputs:
+                    for batch, output in outputs:
+                        for row, value in self.objective.split(batch, output) if batch else ():
+                            results[row] = value.clone()  # a view would carry its whole micro-batch into a gather
+        return results
+
+    def _pass(self, rows: Sequence[Any], request: Request) -> Pass:
+        # Evaluation draws the same random numbers at every step, so that its results can be compared.
+        key = (self._seed, self.steps, self._pending.calls) if torch.is_grad_enabled() else (self._seed,)
+        return Pass(self.objective, rows, request, self._limits, key)
+
+    def _request(self, output: str, temperature: float, entropy: bool) -> Request:
+        if not temperature > 0:
+            raise UsageError(f"temperature must be above 0, not {temperature}.")
+        if (output != "loss" or temperature != 1) and not isinstance(self.objective, CausalLM):
+            raise UsageError("Log-probabilities and loss functions need a decoder on the CausalLM objective.")
+        return Request(output, temperature, entropy)
+
+    def named_weights(self, *, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the whole weights, one at a time, under the names that checkpoints on the Hub use.
+
+        LoRA is merged, and tied weights come once. Every rank must run the iterator to its end.
+        """
+        return export.merged_weights(self.model, self.strategy.weight_specs, self.strategy.weight, dtype)
+
+    def weight_specs(self, *, dtype: torch.dtype | None = None) -> list[tuple[str, torch.Size, torch.dtype]]:
+        """The names, shapes and types that `named_weights` gives, with no gather."""
+        specs = self.strategy.weight_specs
+        return [
+            (name, t.shape, t.dtype) for name, t in export.merged_weights(self.model, specs, specs.__getitem__, dtype)
+        ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint that any strategy can load."""
+        if self._pending.calls:
+            raise UsageError("A checkpoint holds no gradients. Call step() before save().")
+        state.save(Path(path), {"": self})
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        state.load(Path(path), {"": self})
+
+    def export(self, path: str | os.PathLike[str], *, tokenizer: Any = None, merge_lora: bool = False) -> None:
+        """Write a folder that `from_pretrained` opens. A peft model gives its adapter, unless `merge_lora` is set."""
+        export.write(Path(path), self.strategy, tokenizer=tokenizer, merge_lora=merge_lora)
+
+
+def default_precision(device: torch.device) -> Precision:
+    return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"

@@ -1,0 +1,1 @@
+"""The tuned path for transformers' decoders: packing, attention, the chunked head and the sampler."""

@@ -1,0 +1,117 @@
+"""Finds out, by running it on a few tokens, whether a decoder gives its own results on the packed path."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lean_trainer.lm.attention import ATTENTION_NAME, Options, packed_attention, register_attention, run_backbone
+from lean_trainer.lm.head import LogitRule
+from lean_trainer.lm.packing import build_pack
+from lean_trainer.models import own_config
+from lean_trainer.transformers_private import attention_name
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rule: LogitRule
+    obstacle: str | None  # why the model can't be packed
+    plain_loss: bool  # its own loss is cross-entropy and nothing more
+
+
+@torch.no_grad()
+def enable_packing(model: Any) -> Verdict:
+    """Switch the model to the packing attention function, unless that would change its results."""
+    own_config(model)
+    config = model.config.get_text_config()
+    scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
+    rule = LogitRule(scale, getattr(config, "final_logit_softcapping", None))
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    first = np.arange(5, 12) % vocabulary
+    rows = [first, np.concatenate([first[:4], first[:2]])]
+
+    original, training = attention_name(model), model.training
+    model.eval()
+    plain_head, plain_loss = _check_head(model, rule, torch.from_numpy(first).to(model.device))
+    obstacle = _obstacle_in_config(model) or (None if plain_head else "its head is more than a linear layer")
+    if obstacle is None:
+        expected = torch.cat([model.base_model(torch.from_numpy(r)[None].to(model.device))[0][0] for r in rows])
+        register_attention()
+        model.set_attn_implementation(ATTENTION_NAME)
+        if obstacle := _obstacle_in_pack(model, rows, expected):
+            model.set_attn_implementation(original)
+    model.train(training)
+    return Verdict(rule, obstacle, plain_loss)
+
+
+def _obstacle_in_config(model: Any) -> str | None:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    return None if model.is_backend_compatible() else "it doesn't use transformers' attention interface"
+
+
+def _check_head(model: Any, rule: LogitRule, ids: Tensor) -> tuple[bool, bool]:
+    """Whether the logits are `rule(head(hidden))`, and whether the loss is their cross-entropy."""
+    head, seen = model.get_output_embeddings(), {}
+
+    def replace_output(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        # Values large enough to show a soft cap, which an untrained head's would not.
+        seen.update(input=inputs[0], raw=torch.linspace(-8, 8, output.numel(), device=ids.device).view(output.shape))
+        return seen["raw"].clone()
+
+    with _hook(model.base_model, lambda _, __, output: seen.update(hidden=output[0])), _hook(head, replace_output):
+        output = model(input_ids=ids[None], labels=ids[None], use_cache=False)
+    loss = F.cross_entropy(output.logits[0, :-1].float(), ids[1:])
+    plain_head = (
+        len(seen) == 3
+        and torch.equal(seen["input"], seen["hidden"])
+        and seen["raw"].shape == output.logits.shape
+        and torch.allclose(rule(seen["raw"]), output.logits.float(), atol=1e-4)
+    )
+    return plain_head, not abs(output.loss - loss) > 1e-4
+
+
+def _obstacle_in_pack(model: Any, rows: list[np.ndarray], expected: Tensor) -> str | None:
+    # The first row is all NaN, which reaches the others through any layer that mixes tokens, however faintly.
+    poisoned = 3
+    pack, places = build_pack([np.zeros(poisoned, dtype=np.int64), *rows], share=True)
+    pack = pack.to(model.device)
+    windows = set()
+
+    def poison(module: nn.Module, inputs: Any, embeddings: Tensor) -> None:
+        embeddings[:, :poisoned] = torch.nan
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        windows.add(options.window)
+        return packed_attention(pack, query, key, value, options, kernel=False)
+
+    try:
+        with _hook(model.get_input_embeddings(), poison):
+            hidden = run_backbone(model.base_model, pack.input_ids, pack.position_ids, attend)
+    except Exception as error:  # any failure here is the model's answer, and is reported as the reason
+        return f"a packed forward pass failed: {error}"
+    hidden, expected = hidden[np.concatenate(places[1:])].float(), expected.float()
+    if not windows or hidden.isnan().any() > expected.isnan().any():
+        return "it mixes tokens outside attention"
+    if (hidden - expected).norm() > expected.norm() * (1e-4 if model.dtype == torch.float32 else 0.1):
+        return "a packed forward pass gives other results than its own"
+    config = model.config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and getattr(config, "sliding_window", None) and not any(windows):
+        return "its sliding window is applied through the mask alone"
+    return None
+
+
+@contextmanager
+def _hook(module: nn.Module | None, hook: Any) -> Iterator[None]:
+    if module is None:
+        yield
+        return
+    with module.register_forward_hook(hook):
+        yield

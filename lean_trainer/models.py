@@ -1,0 +1,101 @@
+"""What the other layers need to know of a model's structure."""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lean_trainer.errors import UsageError
+from lean_trainer.transformers_private import block_class_names
+
+
+def is_peft(model: nn.Module) -> bool:
+    peft = sys.modules.get("peft")  # a model can't be peft's unless peft is loaded
+    return peft is not None and isinstance(model, peft.PeftModel)
+
+
+def without_peft(model: Any) -> Any:
+    """The model inside a peft wrapper, its adapter layers still in place. Any other model is returned as it is."""
+    return model.get_base_model() if is_peft(model) else model
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return isinstance(without_peft(model), PreTrainedModel)
+
+
+def is_decoder(model: nn.Module) -> bool:
+    names = [cls.__name__ for cls in type(without_peft(model)).__mro__]
+    return is_transformers(model) and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers by name, a tied one under its first name only."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    persistent = model.state_dict(keep_vars=True)
+    return tensors | {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+
+
+def own_config(model: nn.Module) -> None:
+    """Give the model a copy of its config, so that changing it leaves models that shared it alone."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(config, copies)
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Look at dropout layers, and at the rates that modules keep for `functional.dropout`."""
+    return any(
+        (isinstance(module, nn.Dropout) and module.p > 0)
+        or any("drop" in key and isinstance(rate, float) and rate > 0 for key, rate in vars(module).items())
+        for module in model.modules()
+    )
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost repeated layers: the units of sharding, activation checkpointing and compiling."""
+    names = block_class_names(model) | {"TransformerEncoderLayer", "TransformerDecoderLayer"}
+
+    def inside(parent: nn.Module) -> list[nn.Module]:
+        found = []
+        for child in parent.children():
+            repeated = isinstance(parent, nn.ModuleList | nn.Sequential) and type(child).__name__ in names
+            found += [child] if repeated else inside(child)
+        return found
+
+    return list(dict.fromkeys(inside(model)))
+
+
+def tune_blocks(model: nn.Module, *, activation_checkpointing: bool, compile: bool) -> None:
+    """Recompute each block in the backward pass, compile it, or both."""
+    if not (activation_checkpointing or compile):
+        return
+    blocks = find_blocks(model)
+    if not blocks:
+        raise UsageError(
+            f"activation_checkpointing and compile work on repeated layers, and {type(model).__name__} names none. "
+            "Keep them in a ModuleList, and list their class names in the model's `_no_split_modules`."
+        )
+    # A subclass, not an attribute: copies of a block then call their own weights, and all share one compiled graph.
+    subclasses: dict[type, type] = {}
+    for block in blocks:
+        cls = type(block)
+        if cls not in subclasses:
+            forward = torch.compile(cls.forward, dynamic=True) if compile else cls.forward
+            body = {"forward": _recomputed(forward) if activation_checkpointing else forward}
+            subclasses[cls] = type(cls.__name__, (cls,), body)
+        block.__class__ = subclasses[cls]
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(lambda *inputs: forward(*inputs, **kwargs), *args, use_reentrant=False)
+
+    return recomputed

@@ -1,0 +1,6 @@
+"""Rows to micro-batches to a summed loss."""
+
+from lean_trainer.objectives.causal_lm import CausalLM
+from lean_trainer.objectives.model_loss import ModelLoss
+
+__all__ = ["CausalLM", "ModelLoss"]

@@ -1,0 +1,81 @@
+"""What the learner asks of an objective."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lean_trainer.lm.head import Request
+from lean_trainer.models import is_transformers, without_peft
+from lean_trainer.strategies import Strategy
+
+Collate = Callable[[list[Any]], Any]
+DEFAULT_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Any  # what the objective's forward takes
+    rows: list[int]  # which of the caller's rows, in the order of the outputs
+    weight: float  # its part of the mean's denominator
+    tokens: int  # the rows' full length, for throughput
+    lengths: Sequence[int] = ()  # outputs per row, where they come as one flat tensor
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int | None = None
+    rows: int | None = None
+
+
+class Objective(nn.Module):
+    """Turns rows into micro-batches of known weight. It is the module that a strategy wraps."""
+
+    model: nn.Module
+    collate: Collate | None
+
+    def __copy__(self) -> "Objective":
+        """An unbound twin, so that one objective can be passed to several learners."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        nn.Module.__init__(twin)
+        return twin
+
+    def bind(self, model: nn.Module, strategy: Strategy, dtype: torch.dtype) -> None:
+        """Take the model, before the strategy prepares it."""
+        self.model, self.strategy = model, strategy
+        self.columns = None
+        # As in HF Trainer, columns that the model doesn't take never reach transformers' collators, which would fail.
+        stock = self.collate is None or getattr(self.collate, "__module__", "").startswith("transformers.")
+        if stock and is_transformers(model):
+            arguments = inspect.signature(without_peft(model).forward).parameters
+            self.columns = {*arguments, "label", "label_ids", "special_tokens_mask"}
+
+    def usable(self, rows: Sequence[Any]) -> list[Any]:
+        """Fresh rows for the collator, which may change them in place."""
+        return [
+            {key: value for key, value in row.items() if self.columns is None or key in self.columns}
+            if isinstance(row, Mapping)
+            else row
+            for row in rows
+        ]
+
+    def token_budget(self, limits: Limits, longest: int) -> int:
+        """By default there is room for the longest row twice, so that a long prompt is still shared."""
+        default = DEFAULT_TOKENS.get(self.strategy.device.type, DEFAULT_TOKENS["cpu"])
+        return limits.tokens or max(default * self.strategy.context_parallel_size, 2 * longest)
+
+    def check(self, row: Any) -> bool:
+        """Raise `UsageError` if the row can't be used. Return False if it is known to have no target."""
+        return True
+
+    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+        """Micro-batches for the rows. For a loss, those of weight zero are left out."""
+        raise NotImplementedError
+
+    def split(self, batch: MicroBatch, output: Any) -> Iterable[tuple[int, Tensor]]:
+        """One micro-batch's predictions, on the CPU, as (row, entry) pairs."""
+        raise NotImplementedError

@@ -1,0 +1,186 @@
+"""Next-token prediction on transformers' decoders: packed rows, shared prefixes, and the head at targets only."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lean_trainer.errors import UsageError
+from lean_trainer.lm.attention import kernel_works, packed_attention, run_backbone
+from lean_trainer.lm.head import IGNORE, Request, read_logits, run_head
+from lean_trainer.lm.packing import build_pack, plan_packs
+from lean_trainer.lm.probe import enable_packing
+from lean_trainer.models import has_dropout, is_decoder, is_peft, without_peft
+from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
+from lean_trainer.strategies import Strategy
+
+logger = logging.getLogger("lean_trainer")
+
+
+class _Row(NamedTuple):
+    ids: np.ndarray  # the tokens to run: those after the last needed position are left off
+    sources: np.ndarray  # the positions whose logits are needed
+    labels: np.ndarray  # one for each source
+    length: int
+
+
+class CausalLM(Objective):
+    """Rows have `input_ids`, and `labels` that line up with them (-100: no target; absent: every token).
+
+    `collate`, if given, runs first, and its padding is stripped.
+    """
+
+    def __init__(self, collate: Collate | None = None) -> None:
+        super().__init__()
+        self.collate = collate
+
+    def bind(self, model: Any, strategy: Strategy, dtype: torch.dtype) -> None:
+        decoder = without_peft(model)
+        title = type(decoder).__name__
+        if not is_decoder(model) or (is_peft(model) and model.active_peft_config.is_prompt_learning):
+            raise UsageError(
+                f"CausalLM needs a transformers decoder with no virtual tokens. Use ModelLoss for {title}."
+            )
+        super().bind(model, strategy, dtype)
+        verdict = enable_packing(decoder)
+        if not verdict.plain_loss:
+            raise UsageError(
+                f"{title}'s own loss is more than cross-entropy (router balancing?), and CausalLM would drop the rest. "
+                "Turn that term off, or pass objective=ModelLoss()."
+            )
+        if verdict.obstacle and strategy.context_parallel_size > 1:
+            raise UsageError(f"Context parallelism can't serve {title}: {verdict.obstacle}. Use cp=1.")
+        if verdict.obstacle and strategy.is_main:
+            logger.warning("%s takes the slower, padded path: %s.", title, verdict.obstacle)
+        self.rule, self.packed = verdict.rule, verdict.obstacle is None
+        self.kernel = kernel_works(strategy.device, dtype)
+        self.random = has_dropout(model)
+        self.vocabulary = decoder.get_input_embeddings().weight.shape[0]
+        self.positions = getattr(decoder.config.get_text_config(), "max_position_embeddings", None)
+
+    def check(self, row: Any) -> bool:
+        if self.collate is None:
+            return len(self._read(row, Request()).labels) > 0
+        if isinstance(row, Mapping) and "input_ids" in row:
+            self._read({key: row[key] for key in ("input_ids", "attention_mask") if key in row}, Request())
+        return True
+
+    def _read(self, row: Any, request: Request) -> _Row:
+        if not isinstance(row, Mapping) or "input_ids" not in row:
+            found = f"the columns {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
+            raise UsageError(f"a row needs `input_ids`, and this is {found}. Tokenize it, or pass `collate`.")
+        ids = _integers(row, "input_ids")
+        labels = ids if row.get("labels") is None else _integers(row, "labels")
+        if len(labels) != len(ids):
+            raise UsageError(f"it has {len(labels)} labels for {len(ids)} input_ids. They must line up.")
+        if row.get("attention_mask") is not None:
+            real = _integers(row, "attention_mask") != 0
+            ids, labels = ids[real], labels[real]
+        targets = np.flatnonzero(labels[1:] != IGNORE)
+        for values in (ids, labels[targets + 1]):
+            if len(values) and not 0 <= values.min() <= values.max() < self.vocabulary:
+                bad = values.min() if values.min() < 0 else values.max()
+                raise UsageError(f"token id {bad} is outside the model's vocabulary of {self.vocabulary}.")
+        if self.positions and len(ids) > self.positions:
+            raise UsageError(f"its {len(ids)} tokens are more than the model's {self.positions} positions.")
+        if not request.at_targets:
+            return _Row(ids, np.arange(len(ids)), ids, len(ids))
+        return _Row(ids[: targets[-1] + 1 if len(targets) else 0], targets, labels[targets + 1], len(ids))
+
+    def _collated(self, rows: Sequence[Any]) -> Sequence[Any]:
+        if self.collate is None or not rows:
+            return rows
+        batch = self.collate(self.usable(rows))
+        columns = {key: batch[key] for key in ("input_ids", "labels", "attention_mask") if batch.get(key) is not None}
+        if len(columns["input_ids"]) == 1 < len(rows) and "position_ids" in batch:  # a flattening collator
+            starts = np.flatnonzero(np.asarray(batch["position_ids"][0]) == 0)[1:]
+            columns = {key: np.split(np.asarray(value[0]), starts) for key, value in columns.items()}
+        if len(columns["input_ids"]) != len(rows):
+            raise UsageError(f"`collate` made {len(columns['input_ids'])} rows of {len(rows)}. It must keep each row.")
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+        read = {}
+        for index, row in enumerate(self._collated(rows)):
+            try:
+                if len((parsed := self._read(row, request)).sources):
+                    read[index] = parsed
+            except UsageError as error:
+                raise UsageError(f"Row {index} of this rank's share: {error}") from None
+        indices, kept = list(read), list(read.values())
+        # Rows that shared a prefix would share its dropout too.
+        share = self.packed and not (self.random and self.model.training)
+        longest = max((len(row.ids) for row in kept), default=0)
+        plan = plan_packs(
+            [row.ids if self.packed else np.empty(longest) for row in kept],
+            share=share,
+            max_tokens=self.token_budget(limits, longest),
+            max_rows=limits.rows,
+            parts=len(self.strategy.devices),
+        )
+        batches = []
+        for group in plan:
+            members = [kept[place] for place in group]
+            inputs = self._pack(members, share) if self.packed else _pad(members)
+            lengths, tokens = [len(row.sources) for row in members], sum(row.length for row in members)
+            batches.append(MicroBatch(inputs, [indices[place] for place in group], sum(lengths), tokens, lengths))
+        return batches
+
+    def _pack(self, rows: list[_Row], share: bool) -> dict[str, Any]:
+        parts = self.strategy.context_parallel_size
+        pack, places = build_pack([row.ids for row in rows], share=share, multiple=parts)
+        wanted = np.concatenate([place[row.sources] for place, row in zip(places, rows, strict=True)])
+        # The head runs where a position's hidden state is. Each part of the pack gets equally many slots for that.
+        part, offset = np.divmod(wanted, len(pack.input_ids) // parts)
+        width = np.bincount(part).max()
+        slots = np.empty_like(wanted)
+        for each in range(parts):
+            slots[part == each] = each * width + np.arange((part == each).sum())
+        sources, labels = np.zeros(parts * width, dtype=np.int64), np.full(parts * width, IGNORE)
+        sources[slots], labels[slots] = offset, np.concatenate([row.labels for row in rows])
+        arrays = {"sources": sources, "labels": labels, "slots": slots}
+        return {"pack": pack} | {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def forward(self, inputs: dict[str, Any], request: Request) -> Tensor:
+        if self.packed:
+            decoder, pack, split = without_peft(self.model), inputs["pack"], self.strategy.split_tokens
+            attend = self.strategy.wrap_attention(partial(packed_attention, pack, kernel=self.kernel))
+            hidden = run_backbone(decoder.base_model, split(pack.input_ids), split(pack.position_ids), attend)
+            hidden = hidden.index_select(0, split(inputs["sources"]))
+            values = run_head(decoder.get_output_embeddings(), self.rule, hidden, split(inputs["labels"]), request)
+            values = self.strategy.join_tokens(values)
+            return values.sum() if request.output == "loss" else values.index_select(0, inputs["slots"])
+        output = self.model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], use_cache=False)
+        logits = output.logits.flatten(0, 1).index_select(0, inputs["sources"]).float() / request.temperature
+        values = read_logits(logits, inputs["labels"], request)
+        return values.sum() if request.output == "loss" else values
+
+    def split(self, batch: MicroBatch, output: Tensor) -> Iterable[tuple[int, Tensor]]:
+        return zip(batch.rows, output.cpu().split(list(batch.lengths)), strict=True)
+
+
+def _integers(row: Mapping[str, Any], column: str) -> np.ndarray:
+    value = row[column]
+    array = value.cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iub"):
+        raise UsageError(
+            f"`{column}` must be a flat list of integers, and has shape {array.shape}, type {array.dtype}."
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def _pad(rows: list[_Row]) -> dict[str, Any]:
+    """Padding goes on the right, where no causal layer lets it reach a real token."""
+    ids = [torch.tensor(row.ids) for row in rows]
+    width = max(map(len, ids))
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+        "sources": torch.from_numpy(np.concatenate([row.sources + i * width for i, row in enumerate(rows)])),
+        "labels": torch.from_numpy(np.concatenate([row.labels for row in rows])),
+    }

@@ -1,0 +1,156 @@
+"""The loss that a module computes itself: encoders, encoder-decoders, vision models and plain modules."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+from lean_trainer.errors import UsageError
+from lean_trainer.lm.head import IGNORE, Request
+from lean_trainer.models import is_decoder, is_transformers, without_peft
+from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
+from lean_trainer.strategies import Strategy
+
+# transformers' heads, by the end of their class names, whose loss is a mean over labels.
+LABEL_HEADS = ("Classification", "ForMaskedLM", "ForConditionalGeneration", "ForMultipleChoice", "EncoderDecoderModel")
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels", "decoder_attention_mask")
+
+
+class ModelLoss(Objective):
+    """`collate(rows)` makes a batch: a dict of the model's keyword arguments, or a tuple of its positional ones.
+
+    The model returns a mean loss: alone, as `loss` in a dict, or first in a tuple. `weight(batch)` is that mean's
+    denominator. It is known for transformers' heads, and is the row count for a plain module.
+    """
+
+    def __init__(self, collate: Collate | None = None, weight: Callable[[Any], float] | None = None) -> None:
+        super().__init__()
+        self.collate, self.weight = collate, weight
+
+    def bind(self, model: nn.Module, strategy: Strategy, dtype: torch.dtype) -> None:
+        if strategy.context_parallel_size > 1:
+            raise UsageError("Context parallelism needs a decoder on the CausalLM objective. Use cp=1.")
+        super().bind(model, strategy, dtype)
+        config = getattr(without_peft(model), "config", None)
+        self.pad_id = getattr(config, "pad_token_id", None) or 0
+        self.encoder_decoder = getattr(config, "is_encoder_decoder", False)
+        self.extra = {"use_cache": False} if "use_cache" in (self.columns or ()) or is_decoder(model) else {}
+        text = is_transformers(model) and not self.encoder_decoder
+        self.vocabulary = getattr(config, "vocab_size", None) if is_transformers(model) else None
+        self.positions = getattr(config, "max_position_embeddings", None) if text else None
+
+    def check(self, row: Any) -> bool:
+        if length := _length(row):
+            ids = torch.as_tensor(row["input_ids"])
+            if self.vocabulary and ids.max() >= self.vocabulary:
+                raise UsageError(f"token id {ids.max()} is outside the model's vocabulary of {self.vocabulary}.")
+            if self.positions and length > self.positions:
+                raise UsageError(f"its {length} tokens are more than the model's {self.positions} positions.")
+        return True
+
+    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+        lengths = [_length(row) for row in rows]
+        budget = self.token_budget(limits, max(lengths, default=0))
+        most = min(limits.rows or len(rows), math.ceil(len(rows) / len(self.strategy.devices)))
+        groups: list[list[int]] = []
+        # Longest first, so that a group's first row sets its padded width and little is padding.
+        for index in sorted(range(len(rows)), key=lambda index: -lengths[index]):
+            if groups and len(groups[-1]) < most and (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= budget:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        batches = []
+        for group in map(sorted, groups):
+            batch = (self.collate or self._stack)(self.usable([rows[index] for index in group]))
+            batch = dict(batch) if isinstance(batch, Mapping) else batch
+            weight = self._weigh(batch, len(group)) if request.output == "loss" else len(group)
+            if weight > 0:  # a mean over nothing is NaN
+                tokens = sum(lengths[index] for index in group)
+                batches.append(MicroBatch({"batch": batch, "weight": weight}, group, weight, tokens))
+        return batches
+
+    def _stack(self, rows: list[Any]) -> Any:
+        """The default collator: pad token columns on the right, and stack the rest."""
+        if not isinstance(rows[0], Mapping):
+            return default_collate(rows)
+        batch = {}
+        for key in rows[0]:
+            values = [torch.as_tensor(row[key]) for row in rows]
+            name = "labels" if key == "label" and self.columns else key
+            if key in TOKEN_COLUMNS and values[0].ndim == 1:
+                filler = {"input_ids": self.pad_id, "labels": IGNORE}.get(key, 0)
+                batch[name] = pad_sequence(values, batch_first=True, padding_value=filler)
+            else:
+                batch[name] = torch.stack(values)
+        if "attention_mask" in (self.columns or ()) and "attention_mask" not in batch and _length(rows[0]):
+            real = [torch.ones(_length(row), dtype=torch.long) for row in rows]
+            batch["attention_mask"] = pad_sequence(real, batch_first=True) if batch["input_ids"].ndim == 2 else None  # type: ignore[assignment]
+        return batch
+
+    def _weigh(self, batch: Any, rows: int) -> float:
+        if self.weight is not None:
+            return float(self.weight(batch))
+        labels = batch.get("labels") if isinstance(batch, dict) else None
+        classes = labels if isinstance(labels, Tensor) and not labels.is_floating_point() else None
+        model = without_peft(self.model)
+        if not is_transformers(model):
+            if classes is None or (classes.ndim == 1 and not (classes == IGNORE).any()):
+                return rows
+        else:
+            names = [cls.__name__ for cls in type(model).__mro__]
+            multimodal = not self.encoder_decoder and any(name.endswith("ForConditionalGeneration") for name in names)
+            if classes is not None and (is_decoder(model) or multimodal):
+                return int((classes[:, 1:] != IGNORE).sum())
+            if any(name.endswith((*LABEL_HEADS, "ForQuestionAnswering")) for name in names):
+                return rows if classes is None else int((classes != IGNORE).sum())
+        raise UsageError(
+            f"What {type(model).__name__}'s loss is a mean over can't be told from its batch. "
+            "Pass objective=ModelLoss(collate, weight=lambda batch: <the mean's denominator>)."
+        )
+
+    def forward(self, inputs: dict[str, Any], request: Request) -> Any:
+        batch = inputs["batch"]
+        if isinstance(batch, dict):
+            output = self.model(**self.extra | batch)
+        else:
+            output = self.model(*batch) if isinstance(batch, tuple | list) else self.model(batch)
+        if isinstance(output, Mapping):
+            loss, logits = output.get("loss"), output.get("logits")
+        else:
+            parts = output if isinstance(output, tuple | list) else [output]
+            loss, logits = (next((p for p in parts if (p.ndim == 0) == scalar), None) for scalar in (True, False))
+        if request.output == "loss":
+            if loss is None or loss.numel() != 1:
+                raise UsageError(f"{type(self.model).__name__} returned no scalar loss. Do the rows have labels?")
+            return loss.float().sum() * inputs["weight"]
+        if logits is None:
+            raise UsageError("To predict, the model must return `logits` in a dict, or (loss, logits).")
+        if callable(request.output):
+            return request.output(logits.float()), logits.ndim == 3
+        if request.output == "logprobs":
+            raise UsageError('output="logprobs" is for decoders. Use "tokens", "logits" or a function.')
+        tokens = request.output == "tokens" or (request.output is None and logits.ndim == 3)
+        return logits.argmax(-1) if tokens else logits.float(), logits.ndim == 3
+
+    def split(self, batch: MicroBatch, output: tuple[Tensor, bool]) -> Iterable[tuple[int, Tensor]]:
+        (values, per_token), columns = output, batch.inputs["batch"]
+        real = None
+        if per_token and isinstance(columns, dict):
+            real = columns.get("decoder_attention_mask" if self.encoder_decoder else "attention_mask")
+            if real is None and self.encoder_decoder and "labels" in columns:
+                real = columns["labels"] != IGNORE
+        if real is None or real.shape != values.shape[:2]:
+            return zip(batch.rows, values.cpu(), strict=True)
+        return zip(
+            batch.rows, (row[mask.bool()] for row, mask in zip(values.cpu(), real.cpu(), strict=True)), strict=True
+        )
+
+
+def _length(row: Any) -> int:
+    if not isinstance(row, Mapping) or "input_ids" not in row:
+        return 0
+    return len(row["input_ids"])

@@ -1,0 +1,62 @@
+"""Runs a rank's micro-batches in step with the other ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lean_trainer.lm.head import Request
+from lean_trainer.objectives.base import Limits, MicroBatch, Objective
+from lean_trainer.seeding import derive_seed, seeded_host, seeded_torch
+
+
+class Pass:
+    """One walk over a global batch. All ranks run equally many rounds, and a short one runs fillers."""
+
+    def __init__(
+        self, objective: Objective, rows: Sequence[Any], request: Request, limits: Limits, key: tuple[int, ...]
+    ) -> None:
+        self.strategy, self.request = objective.strategy, request
+        self.key = (*key, self.strategy.data_parallel_rank)
+        if objective.collate is None:
+            self.batches = objective.micro_batches(rows, request, limits)
+        else:
+            with seeded_host(derive_seed("collate", *self.key)):  # TP and CP peers must mask the same tokens
+                self.batches = objective.micro_batches(rows, request, limits)
+        weight, tokens = sum(batch.weight for batch in self.batches), sum(batch.tokens for batch in self.batches)
+        counts, *totals = zip(*self.strategy.gather([(len(self.batches), weight, tokens, len(rows))]), strict=True)
+        self.weight, self.tokens, self.rows = map(sum, totals)
+        self.rounds = math.ceil(max(counts) / len(self.strategy.devices))
+        # A filler has to be valid input, so it is a real micro-batch again: borrowed, if this rank has none.
+        self.filler = min(self.batches, key=lambda batch: batch.tokens, default=None)
+        if self.rounds and not min(counts):
+            lends = self.strategy.data_parallel_rank == counts.index(max(counts))
+            (borrowed,) = self.strategy.gather([self.filler] if lends else [])
+            self.filler = self.filler or borrowed
+
+    @contextmanager
+    def round(self, index: int) -> Iterator[list[tuple[MicroBatch | None, Any]]]:
+        """Run one forward pass on each device. Gives (micro-batch, output) pairs, with None for a filler."""
+        strategy, width = self.strategy, len(self.strategy.devices)
+        batches = self.batches[index * width : (index + 1) * width]
+        assert self.filler is not None
+        inputs = [batch.inputs for batch in batches or [self.filler]]
+        with seeded_torch(derive_seed(*self.key, strategy.context_parallel_rank, index), strategy.devices):
+            outputs = strategy.forward(inputs, self.request, last=index == self.rounds - 1)
+            yield list(zip(batches, outputs, strict=True)) if batches else [(None, outputs[0])]
+
+
+@contextmanager
+def model_mode(model: torch.nn.Module, device: torch.device, *, training: bool, grad: bool) -> Iterator[None]:
+    """Set the modes for a pass, and hand the model back in the mode it came in."""
+    before = model.training
+    model.train(training)
+    try:
+        # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
+        with torch.set_grad_enabled(grad), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before != training:
+            model.train(before)

@@ -1,0 +1,248 @@
+"""The contract that every strategy keeps, and its plain implementation for whole, unsharded weights."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lean_trainer.errors import UsageError
+from lean_trainer.models import stored_tensors
+from lean_trainer.strategies.loss_scale import LossScale
+from lean_trainer.strategies.ranks import join_ranks, pick_device, split_ranks
+
+T = TypeVar("T")
+OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], Optimizer]
+Attend = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float  # before clipping
+    applied: bool
+    rescaled: bool = False  # skipped for an fp16 overflow that a lower loss scale may cure
+
+
+class Strategy:
+    """Owns placing the model, sharing out rows, gathering results, the update, and consolidating state.
+
+    Every method but `shard`, `takes_turn` and `fill` is collective: all ranks call it, in the same order.
+    """
+
+    is_main = True
+    data_parallel_group: dist.ProcessGroup | None = None
+    data_parallel_rank = 0
+    data_parallel_size = 1
+    peer_group: dist.ProcessGroup | None = None  # the TP or CP ranks that work on this rank's rows
+    context_parallel_rank = 0
+    context_parallel_size = 1
+    prepared = False
+
+    def __init__(self, *, device: str | torch.device | None = None) -> None:
+        self.device = pick_device(device)
+        self.devices = [self.device]  # `forward` runs one micro-batch on each
+
+    def join(self, peers: int = 1, option: str = "peers") -> None:
+        """Meet the other ranks. Each run of `peers` neighbours is one data-parallel rank."""
+        join_ranks(self.device)
+        self.data_parallel_group, self.peer_group = split_ranks(peers, option)
+        self.data_parallel_rank = self.data_parallel_group.rank()
+        self.data_parallel_size = self.data_parallel_group.size()
+        self.is_main = dist.get_rank() == 0
+
+    # Preparing
+
+    def fill(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return the settings, named as in `TrainConfig`, with unset (None) ones taken from the engine's own file."""
+        return settings
+
+    def prepare(
+        self, objective: nn.Module, *, optimizer: OptimizerFactory | None, dtype: torch.dtype, max_grad_norm: float
+    ) -> None:
+        """Place, wrap or shard `objective.model`, and only then build the optimizer. `dtype` is the compute type."""
+        self.describe(objective, dtype, max_grad_norm)
+        self.module = self.wrap(objective)
+        self.trained = self.trainable()
+        self.optimizer = optimizer(list(self.trained.items())) if optimizer else None
+        self.loss_scale = LossScale() if dtype == torch.float16 else None
+
+    def describe(self, objective: nn.Module, dtype: torch.dtype, max_grad_norm: float) -> None:
+        """Note what is being prepared, while its tensors still have their whole shapes."""
+        self.prepared, self.dtype, self.max_grad_norm = True, dtype, max_grad_norm
+        self.model = objective.get_submodule("model")
+        self.weight_specs = {
+            name: torch.empty(t.shape, dtype=torch.float32 if t.is_floating_point() else t.dtype, device="meta")
+            for name, t in stored_tensors(self.model).items()
+        }
+
+    def wrap(self, objective: nn.Module) -> nn.Module:
+        """Return the module to call, with fp32 weights on this rank's device."""
+        return objective.to(self.device, torch.float32)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """What this rank's optimizer updates, under the model's own names."""
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    # Rows and values
+
+    def shard(self, items: Sequence[T]) -> list[T]:
+        """This data-parallel rank's contiguous share. The first ranks take the remainder."""
+        each, extra = divmod(len(items), self.data_parallel_size)
+        start = self.data_parallel_rank * each + min(self.data_parallel_rank, extra)
+        return [items[index] for index in range(start, start + each + (self.data_parallel_rank < extra))]
+
+    def gather(self, results: Sequence[T]) -> list[T]:
+        """The inverse of `shard`: every data-parallel rank's results, once each and in order."""
+        if self.data_parallel_size == 1:
+            return list(results)
+        shares: list[Any] = [None] * self.data_parallel_size
+        dist.all_gather_object(shares, list(results), group=self.data_parallel_group)
+        return list(chain.from_iterable(shares))
+
+    def reduce(self, values: Sequence[float], op: Literal["sum", "max"] = "sum") -> list[float]:
+        """Each value's sum or maximum over the data-parallel ranks."""
+        if self.data_parallel_size == 1:
+            return [float(value) for value in values]
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}[op], self.data_parallel_group)
+        return tensor.tolist()
+
+    def agree(self, flag: bool = False) -> bool:
+        """Whether any rank at all raised the flag. It is also the barrier."""
+        if self.data_parallel_group is None:
+            return flag
+        tensor = torch.tensor(float(flag), device=self.device)
+        dist.all_reduce(tensor)
+        return bool(tensor)
+
+    def broadcast(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on the first of this rank's TP or CP peers, and return its value on all of them."""
+        if self.peer_group is None:
+            return compute()
+        box: list[Any] = [compute() if self.peer_group.rank() == 0 else None]
+        dist.broadcast_object_list(box, group=self.peer_group, group_src=0)
+        return box[0]
+
+    def takes_turn(self, job: int) -> bool:
+        """Whether numbered job `job` falls to this rank. Exactly one rank says yes, and job 0 is the main rank's."""
+        return self.data_parallel_group is None or job % dist.get_world_size() == dist.get_rank()
+
+    def collect(self, value: T) -> list[T]:
+        """One value from every rank, peers included, the main rank's first."""
+        if self.data_parallel_group is None:
+            return [value]
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    # Context parallelism
+
+    def split_tokens(self, tensor: Tensor) -> Tensor:
+        """This rank's part of dimension 0, whose length is a multiple of `context_parallel_size`."""
+        return tensor
+
+    def join_tokens(self, tensor: Tensor) -> Tensor:
+        """The differentiable inverse of `split_tokens`."""
+        return tensor
+
+    def wrap_attention(self, attend: Attend) -> Attend:
+        """Make `attend(query, key, value, options)`, which needs the whole pack, work on split tokens."""
+        return attend
+
+    # Computing
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
+
+    def forward(self, inputs: Sequence[Any], request: Any, *, last: bool) -> list[Any]:
+        """Run one micro-batch per device. `last` marks the call's final round, where gradients may be synced."""
+        with self.autocast():
+            return [self.module(send_to_device(each, self.device, non_blocking=True), request) for each in inputs]
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this rank's part of the global loss."""
+        # Engines average gradients over the ranks, and the global loss is the sum of its parts.
+        scale = self.data_parallel_size * self.context_parallel_size * (self.loss_scale.value if self.loss_scale else 1)
+        (loss * scale).backward()
+
+    def gradient_norm(self) -> float:
+        """Finish reducing the gradients of `self.trained`, and return their global norm."""
+        return nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None]).item()
+
+    def step(self, rescale: float = 1.0) -> StepResult:
+        """Multiply the gradients by `rescale`, clip them, update unless they aren't finite, and clear them."""
+        assert self.optimizer is not None
+        before = self.loss_scale
+        rescale /= before.value if before else 1
+        norm = self.gradient_norm() * rescale
+        finite = math.isfinite(norm)
+        if finite:
+            if self.max_grad_norm:
+                rescale *= min(1.0, self.max_grad_norm / (norm + 1e-6))
+            for parameter in self.trained.values() if rescale != 1 else ():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(rescale)
+            self.optimizer.step()
+        for parameter in self.trained.values():
+            parameter.grad = None
+        if before is None or math.isnan(rescale):  # a NaN factor is the caller's veto, not an overflow
+            return StepResult(norm, finite)
+        self.loss_scale = before.after(finite=finite)
+        return StepResult(norm, finite, rescaled=self.loss_scale.value < before.value)
+
+    # State
+
+    def consolidate(self, name: str, share: Tensor) -> Tensor:
+        """The whole of a tensor that is laid out like weight `name`, from this rank's share of it."""
+        return share
+
+    def share_of(self, name: str, whole: Tensor) -> Tensor:
+        """The inverse of `consolidate`."""
+        return whole
+
+    def local_weight(self, name: str) -> Tensor:
+        owner, _, attribute = name.rpartition(".")
+        return getattr(self.model.get_submodule(owner), attribute).detach()
+
+    def weight(self, name: str) -> Tensor:
+        """One whole master weight or persistent buffer. It may share memory with the model."""
+        return self.consolidate(name, self.local_weight(name))
+
+    def save(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time, named `model/<name>` and `optimizer/<name>/<key>`."""
+        for name in self.weight_specs:
+            yield f"model/{name}", self.weight(name)
+        for name, parameter in self.trained.items():
+            for key, value in sorted(self.optimizer.state.get(parameter, {}).items()) if self.optimizer else ():
+                if isinstance(value, Tensor):
+                    yield f"optimizer/{name}/{key}", self.consolidate(name, value) if value.ndim else value
+                elif isinstance(value, int | float):
+                    yield f"number/{name}/{key}", torch.tensor(value, dtype=type(value))  # type: ignore[arg-type]
+                elif value is not None:
+                    raise UsageError(f"The optimizer's '{key}' is a {type(value).__name__}: only tensors can be saved.")
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take this rank's share of what any strategy's `save` gave. `tensors` reads each one when asked."""
+        for name in self.weight_specs:
+            self.local_weight(name).copy_(self.share_of(name, tensors[f"model/{name}"]))
+        if self.optimizer is None:
+            return
+        position = {p: i for i, p in enumerate(p for group in self.optimizer.param_groups for p in group["params"])}
+        state: dict[int, dict[str, Any]] = {}
+        for path in tensors:
+            kind, _, rest = path.partition("/")
+            name, _, key = rest.rpartition("/")
+            if kind != "model" and (parameter := self.trained.get(name)) in position:
+                value = tensors[path]
+                if value.ndim:
+                    value = self.share_of(name, value).to(self.device, memory_format=torch.contiguous_format, copy=True)
+                entry = state.setdefault(position[parameter], {})
+                entry[key] = value.item() if kind == "number" else value if value.ndim else value.clone()
+        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})

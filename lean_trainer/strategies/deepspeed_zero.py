@@ -1,0 +1,5 @@
+from lean_trainer.strategies.base import Strategy
+
+
+class DeepSpeedZeRO(Strategy):
+    pass

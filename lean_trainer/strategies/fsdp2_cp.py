@@ -1,0 +1,80 @@
+"""FSDP2: weights, gradients and optimizer state sharded over the ranks, and with `cp` the tokens too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from lean_trainer.errors import UsageError
+from lean_trainer.models import find_blocks, is_transformers
+from lean_trainer.strategies.base import Attend
+from lean_trainer.strategies.sharded import DTensorStrategy
+from lean_trainer.strategies.ulysses import JoinTokens, ulysses
+
+
+class FSDP2CP(DTensorStrategy):
+    """`cp` ranks share each pack's tokens. `replicas` groups of ranks each hold one sharded copy (HSDP)."""
+
+    def __init__(self, *, cp: int = 1, replicas: int = 1, device: str | torch.device | None = None) -> None:
+        super().__init__(device=device)
+        self.join(cp, "cp")
+        self.context_parallel_size, self.context_parallel_rank = cp, dist.get_rank() % cp
+        ranks = dist.get_world_size()
+        if replicas < 1 or ranks % replicas:
+            raise UsageError(f"replicas={replicas} doesn't divide the {ranks} rank(s). Start a multiple of it.")
+        mesh = init_device_mesh(self.device.type, (replicas, ranks // replicas), mesh_dim_names=("replica", "shard"))
+        self.mesh = mesh if replicas > 1 else mesh["shard"]
+
+    def wrap(self, objective: nn.Module) -> nn.Module:
+        if scalars := [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]:
+            raise UsageError(f"FSDP2 can't shard the scalar parameter '{scalars[0]}'. Give it shape (1,), or use DDP.")
+        # Inputs keep their type. Other modules than transformers' may not take half weights, so autocast serves them.
+        half = self.dtype if is_transformers(self.model) else None
+        policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        self.used: set[str] = set()
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        for unit in (*find_blocks(self.model), objective):
+            own = {path: names[p] for path, p in unit.named_parameters() if not isinstance(p, DTensor)}
+            self.place(unit)
+            fully_shard(unit, mesh=self.mesh, mp_policy=policy)
+            self._watch_use(unit, own)
+        if hasattr(objective, "set_reduce_scatter_unused_params"):  # absent from older torch
+            objective.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        return objective
+
+    def _watch_use(self, unit: nn.Module, names: dict[str, str]) -> None:
+        """Note which weights get a gradient. Their whole forms exist from the first forward pass on."""
+
+        def attach(module: nn.Module, inputs: Any) -> None:
+            for path, name in names.items():
+                if (whole := module.get_parameter(path)).requires_grad:
+                    whole.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))  # type: ignore[misc]
+            handle.remove()
+
+        handle = unit.register_forward_pre_hook(attach)
+
+    def forward(self, inputs: Sequence[Any], request: Any, *, last: bool) -> list[Any]:
+        outputs = super().forward(inputs, request, last=last)
+        if last and not torch.is_grad_enabled():  # only a backward pass frees the root's whole weights by itself
+            assert isinstance(self.module, FSDPModule)
+            self.module.reshard()
+        return outputs
+
+    def gradient_norm(self) -> float:
+        gradients = self.take_gradients(self.used)
+        self.used.clear()
+        return self.global_norm(gradients)
+
+    def split_tokens(self, tensor: Tensor) -> Tensor:
+        return tensor.chunk(self.context_parallel_size)[self.context_parallel_rank]
+
+    def join_tokens(self, tensor: Tensor) -> Tensor:
+        return tensor if self.peer_group is None else JoinTokens.apply(tensor, self.peer_group)
+
+    def wrap_attention(self, attend: Attend) -> Attend:
+        return attend if self.peer_group is None else ulysses(attend, self.peer_group)

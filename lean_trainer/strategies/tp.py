@@ -1,0 +1,84 @@
+"""Tensor parallelism: each layer's matrices cut over `tp` ranks, by the model's own plan."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from lean_trainer.errors import UsageError
+from lean_trainer.models import is_peft, is_transformers
+from lean_trainer.strategies.ranks import launched_ranks
+from lean_trainer.strategies.sharded import DTensorStrategy
+
+STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+}
+# A whole weight that each rank applies to its own heads only, such as Qwen3's q_norm.
+PER_HEAD = "replicated_with_grad_allreduce"
+
+
+class TP(DTensorStrategy):
+    """`tp` defaults to all ranks. Ranks left over are data-parallel. Embeddings and the head stay whole."""
+
+    def __init__(self, *, tp: int | None = None, device: str | torch.device | None = None) -> None:
+        super().__init__(device=device)
+        self.tp = launched_ranks() if tp is None else tp
+        self.join(self.tp, "tp")
+        self.mesh = DeviceMesh.from_group(self.peer_group, self.device.type) if self.peer_group else None
+
+    def wrap(self, objective: nn.Module) -> nn.Module:
+        plan = self._plan()
+        self.per_head = {p for module, style in plan.items() if style == PER_HEAD for p in module.parameters()}
+        for module, style in plan.items():
+            if style != PER_HEAD and self.mesh is not None:
+                trains = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+                self.place(module)
+                parallelize_module(module, self.mesh, STYLES[style](), src_data_rank=None)
+                for name, parameter in module.named_parameters():
+                    parameter.requires_grad_(trains[name])
+        self.place(objective)
+        return objective
+
+    def _plan(self) -> dict[nn.Module, str]:
+        model, title = self.model, type(self.model).__name__
+        if is_peft(model):
+            raise UsageError("TP can't cut LoRA layers. Use FSDP2CP, DeepSpeedZeRO or DDP.")
+        config = getattr(model, "config", None)
+        patterns = getattr(config, "base_model_tp_plan", None)
+        if not is_transformers(model) or not patterns:
+            raise UsageError(f"TP needs the config's base_model_tp_plan, and {title} has none. Use FSDP2CP.")
+        for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+            if isinstance(count := getattr(config, key, None), int) and count % self.tp:
+                raise UsageError(f"tp={self.tp} doesn't divide the model's {key} ({count}). Change tp, or use FSDP2CP.")
+        plan = {}
+        for name, module in model.base_model.named_modules():  # type: ignore[union-attr]
+            style = next((style for pattern, style in patterns.items() if fnmatchcase(name, pattern)), None)
+            if style is None or isinstance(module, nn.Embedding):  # cutting an embedding would untie it
+                continue
+            if style != PER_HEAD and not (style in STYLES and isinstance(module, nn.Linear)):
+                raise UsageError(f"TP doesn't support the style '{style}' of {title}'s {name}. Use FSDP2CP.")
+            plan[module] = style
+        return plan
+
+    def gradient_norm(self) -> float:
+        gradients = self.take_gradients({name for name, p in self.parameters.items() if p.grad is not None})
+        pending = []
+        for name, gradient in gradients.items():
+            weight = self.parameters[name]
+            if isinstance(weight, DTensor):
+                group, copies = self.data_parallel_group, self.data_parallel_size
+            else:
+                # Peers hold parts of a per-head gradient, and copies of any other: averaging those stops drift.
+                group, copies = None, self.data_parallel_size * (1 if weight in self.per_head else self.tp)
+            pending.append(dist.all_reduce(gradient.div_(copies), group=group, async_op=True))
+        for work in pending:
+            work.wait()
+        return self.global_norm(gradients)

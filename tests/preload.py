@@ -1,0 +1,7 @@
+"""What the ranks' fork server imports once."""
+
+import matplotlib.figure  # noqa: F401
+import peft  # noqa: F401
+from transformers import AutoModelForCausalLM, GPT2LMHeadModel, Qwen2ForCausalLM, Qwen3ForCausalLM  # noqa: F401
+
+import lean_trainer  # noqa: F401

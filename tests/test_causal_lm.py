@@ -1,0 +1,160 @@
+"""The packed path gives what the model's own forward pass gives."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import (
+    VOCABULARY,
+    assert_close,
+    decoder,
+    plain_logits,
+    plain_logprobs,
+    plain_loss,
+    sgd,
+    token_rows,
+    tokenizer,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lean_trainer import CausalLM, Learner, UsageError
+from lean_trainer.lm import attention, head
+from lean_trainer.lm.packing import build_pack, plan_packs
+
+PACKED = ["qwen2", "qwen3", "llama", "mistral", "gemma2", "gpt2", "granite", "qwen3_moe"]
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", VOCABULARY * 11)
+    monkeypatch.setitem(head.STRIP_LOGITS, "cpu", VOCABULARY * 4)
+
+
+@pytest.mark.parametrize("kind", [*PACKED, "lfm2", "mamba"])
+def test_logprobs_and_gradients_equal_the_models_own(kind, caplog):
+    model, reference, rows = decoder(kind), decoder(kind), token_rows(7, longest=40)
+    rows += [rows[0], {"input_ids": rows[0]["input_ids"][:6]}, {"input_ids": [5, 6], "labels": [-100, -100]}]
+    learner = Learner(model, optimizer=sgd, micro_batch_tokens=90)
+    assert learner.objective.packed == (kind in PACKED)
+    assert ("padded path" in caplog.text) == (kind not in PACKED)
+    assert_close(learner.logprobs(rows), [plain_logprobs(reference, row) for row in rows])
+    assert_close(learner.predict(rows, output="logits"), [plain_logits(reference, row) for row in rows])
+    loss = plain_loss(reference, rows)
+    loss.backward()
+    assert_close(learner.forward_backward(rows)["loss"], loss.item())
+    assert_close(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "granite", "lfm2"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_custom_loss_with_temperature_and_entropy(kind, recompute):
+    model, reference = decoder(kind), decoder(kind)
+    rows = [row | {"advantage": index - 2.0} for index, row in enumerate(token_rows(5))]
+    rows[0]["labels"] = [token if place % 3 else -100 for place, token in enumerate(rows[0]["input_ids"])]
+    learner = Learner(model, optimizer=sgd, activation_checkpointing=recompute)
+
+    def loss(logprobs, tokens):
+        return -tokens["advantage"] * logprobs - 0.3 * tokens.entropy, {"entropy": tokens.entropy}
+
+    result = learner.forward_backward(rows, loss, normalize="rows", temperature=0.5, entropy=True)
+    entropies, total = [], 0
+    for row in rows:
+        logits = plain_logits(reference, row)[:-1][torch.tensor(row["labels"][1:]) != -100]
+        entropies.append(torch.distributions.Categorical(logits=logits / 0.5).entropy())
+        total += (-row["advantage"] * plain_logprobs(reference, row, 0.5) - 0.3 * entropies[-1]).sum() / len(rows)
+    total.backward()
+    assert_close([result["loss"], result["entropy"]], [total.item(), torch.cat(entropies).mean().item()])
+    assert_close(learner.logprobs(rows, temperature=0.5, entropy=True)[1], entropies)
+    assert_close(gradients(model), gradients(reference), 1e-4)  # these gradients reach 50
+
+
+def test_a_model_that_mixes_tokens_in_secret_takes_the_padded_path():
+    model = decoder("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1e-9 * output.cumsum(1))
+    assert not Learner(model).objective.packed
+
+
+def test_a_loss_with_more_than_cross_entropy_is_refused():
+    with pytest.raises(UsageError, match="ModelLoss"):
+        Learner(decoder("qwen3_moe", output_router_logits=True))
+
+
+def test_a_row_does_not_feel_its_neighbours():
+    learner, rows = Learner(decoder("mistral")), token_rows(4)
+    before = learner.logprobs(rows)
+    changed = copy.deepcopy(rows)
+    changed[2]["input_ids"][-2] += 1
+    after = learner.logprobs(changed)
+    assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("dropout", "computed"), [(0.0, 30 + 8 * 2), (0.1, 8 * 32)])
+def test_a_prompt_is_computed_once_unless_there_is_dropout(dropout, computed):
+    model, seen = decoder(attention_dropout=dropout), {}
+    learner = Learner(model, optimizer=sgd)
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: seen.update(backbone=inputs[0].shape[1]))
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: seen.update(head=len(inputs[0])))
+    prompt = list(range(2, 32))
+    learner.forward_backward([{"input_ids": [*prompt, n, 7, 8], "labels": [-100] * 30 + [n, 7, 8]} for n in range(8)])
+    assert seen == {"backbone": computed, "head": 8 * 3}
+
+
+def test_attention_never_sees_more_than_one_row(monkeypatch):
+    learner, lengths, stock = Learner(decoder()), [], attention.F.scaled_dot_product_attention
+
+    def spy(query, key, *arguments, **options):
+        lengths.append(key.shape[2])
+        return stock(query, key, *arguments, **options)
+
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", spy)
+    learner.logprobs(token_rows(30))
+    assert 0 < max(lengths) < 20
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "gpt2"])
+def test_the_callers_model_and_its_sibling_are_unchanged(kind):
+    model = decoder(kind).eval()
+    sibling = type(model)(model.config)
+    ids = torch.tensor([[0, 0, 0, 5, 6, 7, 8], [3, 4, 5, 6, 7, 8, 9]])
+    options = {"attention_mask": ids > 0, "max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    before, logits, name = model.generate(ids, **options), model(ids).logits, sibling.config._attn_implementation
+    Learner(model, optimizer=sgd, activation_checkpointing=True).forward_backward(token_rows(3))
+    assert torch.equal(model.generate(ids, **options), before)
+    assert_close(model(ids).logits, logits)
+    assert not model.training
+    assert sibling.config._attn_implementation == name
+
+
+@pytest.mark.parametrize("side", ["left", "right", "flat"])
+def test_a_collators_padding_is_stripped(side):
+    text = tokenizer()
+    text.padding_side = "left" if side == "left" else "right"
+    collate = transformers.DataCollatorWithFlattening() if side == "flat" else transformers.DataCollatorForSeq2Seq(text)
+    rows = [row | {"note": "not for the model"} for row in token_rows(4)]
+    expected = [plain_logprobs(decoder(), row) for row in rows]
+    assert_close(Learner(decoder(), objective=CausalLM(collate)).logprobs(rows), expected)
+
+
+ROWS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array), min_size=1, max_size=10)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(rows=ROWS, budget=st.integers(1, 40), most=st.integers(1, 10), share=st.booleans(), multiple=st.integers(1, 4))
+def test_packs_hold_each_row_once_within_their_limits(rows, budget, most, share, multiple):
+    plan = plan_packs(rows, share=share, max_tokens=budget, max_rows=most, parts=multiple)
+    assert sorted(index for group in plan for index in group) == list(range(len(rows)))
+    for group in plan:
+        pack, places = build_pack([rows[index] for index in group], share=share, multiple=multiple)
+        assert len(group) <= most
+        assert len(group) == 1 or len(pack.input_ids) < budget + multiple
+        assert len(pack.input_ids) % multiple == 0
+        for index, place in zip(group, places, strict=True):
+            assert pack.input_ids[place].tolist() == rows[index].tolist()
+            assert pack.position_ids[place].tolist() == list(range(len(place)))
