@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from lean_trainer.checkpoint import export, state
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.head import Request
+from lean_trainer.lora import adapter_off
 from lean_trainer.models import is_decoder, own_config, tune_blocks
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Limits, MicroBatch, Objective
@@ -175,6 +177,10 @@ class Learner:
         scores = self._predict(rows, self._request("logprobs", temperature, entropy))
         logprobs = [row[:, 0].contiguous() for row in scores]
         return (logprobs, [row[:, 1].contiguous() for row in scores]) if entropy else logprobs
+
+    def adapter_off(self) -> AbstractContextManager[None]:
+        """Score without the LoRA adapter, which for a new adapter is the starting policy."""
+        return adapter_off(self.model)
 
     def predict(self, rows: Sequence[Any], *, output: Output = None) -> list[Tensor]:
         """One unpadded entry for each of this rank's rows, on the CPU."""

@@ -1,6 +1,7 @@
 """LoRA through peft: adding an adapter, and reading it or the merged weights from sharded tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,21 @@ def is_new_adapter(model: Any) -> bool:
         return False
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     return all(".lora_A." in name or (".lora_B." in name and not p.any()) for name, p in trained.items())
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    """Scale the adapter to zero. peft's own switch also flips `requires_grad`, which engines have already read."""
+    if not is_peft(model):
+        raise UsageError("Only a peft model has an adapter to turn off.")
+    layers = {module: module.scaling for module in model.modules() if hasattr(module, "lora_A")}
+    for layer, scaling in layers.items():
+        layer.scaling = dict.fromkeys(scaling, 0.0)
+    try:
+        yield
+    finally:
+        for layer, scaling in layers.items():
+            layer.scaling = scaling
 
 
 def merged_readers(model: Any, specs: Mapping[str, Tensor], read: Read) -> dict[str, Callable[[], Tensor]]:

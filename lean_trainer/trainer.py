@@ -71,6 +71,7 @@ class Trainer:
         self.config = config = config.filled(strategy, lr=None if optimizer else DEFAULT_LR)
         self.train_data, self.eval_data, self.tokenizer = train_data, eval_data, tokenizer
         self.metrics, self.callbacks = metrics, list(callbacks)
+        self._own_optimizer = optimizer is not None
         if train_data is not None:
             optimizer = optimizer or default_optimizer(model, config)
         self.learner = Learner(
@@ -93,7 +94,7 @@ class Trainer:
         self.folder = RunFolder(Path(config.output_dir), self.strategy) if config.output_dir else None
         self.reporter = Reporter(config, self.strategy)
         self._group_rates = [float(group["lr"]) for group in self.learner.optimizer.param_groups] if optimizer else []
-        self._stopping, self._saved_step = False, 0
+        self._stopping, self._fitting, self._saved_step = False, False, 0
 
     def fit(self) -> Record:
         """Train, or go on from the output folder's last whole checkpoint. Returns the last step's record."""
@@ -107,20 +108,26 @@ class Trainer:
         epochs = config.epochs or (None if config.max_steps else 1)
         self._total = self._total_steps(loader, epochs)
         self._stopping = False
+        self._settings = self._learning_settings(loader) if self.folder else {}
         with ExitStack() as stack:
             if self.folder:
                 stack.enter_context(self.folder.claimed())
-                self._resume(self.folder, loader)
+                self._resume(self.folder)
             signal = stack.enter_context(catch_signals())
-            stack.enter_context(self.reporter.running(self.progress.step, self._total, self._described(loader)))
+            stack.enter_context(self.reporter.running(self.progress.step, self._total, asdict(config) | self._settings))
+            stack.callback(setattr, self, "_fitting", False)
+            self._fitting = True
             self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal)
-            if not self.progress.had_targets:
-                raise UsageError("No row of train_data had a target, so nothing was learned. Are all labels -100?")
-            if self.folder:
-                if config.save_every:
-                    self._save()
-                self.export(self.folder.path / "final")
+            self._finish()
         return self.progress.record
+
+    def _finish(self) -> None:
+        if not self.progress.had_targets:
+            raise UsageError("No row of train_data had a target, so nothing was learned. Are all labels -100?")
+        if self.folder:
+            if self.config.save_every:
+                self._save()
+            self.export(self.folder.path / "final")
 
     def _loop(self, batches: Iterator[Batch], signal: StopRequest) -> None:
         config, progress = self.config, self.progress
@@ -138,7 +145,7 @@ class Trainer:
             self._record(record | self._evaluation() if evaluates else record)
             if progress.non_finite_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
                 raise TrainingError(
-                    f"The loss or the gradients were not finite in {progress.non_finite_in_a_row} steps in a row, up to "
+                    f"The loss or gradients were not finite in {progress.non_finite_in_a_row} steps in a row, up to "
                     f"step {progress.step}. None of them was applied. Look at those rows, the rate and the precision."
                 )
             stopping = self.strategy.agree(self._stopping or signal.since is not None)
@@ -204,13 +211,10 @@ class Trainer:
 
     def evaluate(self, rows: Any = None) -> dict[str, float]:
         """The exact weighted mean `loss` of the rows (by default `eval_data`), and what `metrics` gives."""
-        rows = self.eval_data if rows is None else rows
-        if rows is None:
-            raise UsageError("evaluate() needs rows, or the Trainer's eval_data.")
         total = weight = 0.0
         predictions: list[Tensor] = []
         seen: list[Any] = []
-        for batch in self._loader(rows).batches(Cursor(), 1):
+        for batch in self._loader(self._eval_rows(rows)).batches(Cursor(), 1):
             with own_rows(batch, self.learner, "the evaluation data") as share:
                 result = self.learner.evaluate(share)
             total, weight = total + result["loss"] * result["weight"], weight + result["weight"]
@@ -221,6 +225,11 @@ class Trainer:
             raise UsageError("No row of the evaluation data has a target. Are all labels -100?")
         results = self.metrics(predictions, seen) if self.metrics else {}
         return {"loss": total / weight} | {name: float(value) for name, value in results.items()}
+
+    def _eval_rows(self, rows: Any) -> Any:
+        if rows is None and self.eval_data is None:
+            raise UsageError("evaluate() needs rows, or the Trainer's eval_data.")
+        return self.eval_data if rows is None else rows
 
     def predict(self, rows: Any, *, output: Output = None) -> list[Tensor]:
         """One unpadded entry per row, in order, on every rank.
@@ -261,18 +270,15 @@ class Trainer:
             raise UsageError("This schedule needs the run's length, which a stream doesn't tell. Set max_steps.")
         return total
 
-    def _described(self, loader: Loader) -> Record:
-        return asdict(self.config) | self._settings if self.folder else asdict(self.config)
+    def _learning_settings(self, loader: Loader) -> Record:
+        """What a resumed run must have in common with the saved one."""
+        kept = ("betas", "eps", "weight_decay", "momentum")
+        groups = zip(self.learner.optimizer.param_groups, self._group_rates, strict=True)
+        optimizer = [{key: group[key] for key in kept if key in group} | {"lr": rate} for group, rate in groups]
+        own = {"optimizer": optimizer} if self._own_optimizer else {}
+        return self.config.learning_settings() | own | {"train_data": loader.fingerprint()}
 
-    def _resume(self, folder: RunFolder, loader: Loader) -> None:
-        groups = [
-            {k: v for k, v in group.items() if k in ("betas", "eps", "weight_decay", "momentum")}
-            for group in self.learner.optimizer.param_groups
-        ]
-        self._settings = self.config.learning_settings() | {"train_data": loader.fingerprint()}
-        self._settings["optimizer"] = [
-            group | {"lr": rate} for group, rate in zip(groups, self._group_rates, strict=True)
-        ]
+    def _resume(self, folder: RunFolder) -> None:
         loop = folder.resume(self.learners, self._settings, accept=self.config.accept_changes)
         if loop is None:
             return

@@ -1,0 +1,3 @@
+from lean_trainer.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What `lean-train` runs. A recipe is a file with a `Config` dataclass and `main(config, strategy)`."""
