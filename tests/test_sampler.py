@@ -1,0 +1,83 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+from helpers import (
+    VOCABULARY,
+    assert_close,
+    decoder,
+    plain_logits,
+    token_rows,
+)
+
+from lean_trainer import Learner, UsageError
+from lean_trainer.rl import LocalSampler, SamplingSettings
+
+KINDS = ["qwen2", "qwen3", "mistral", "gemma2", "granite", "gpt2", "qwen3_moe", "lfm2", "mamba"]
+PROMPTS = [row["input_ids"] for row in token_rows(4)] + [[9]]
+STOPS = tuple(range(1, 14))
+
+
+def loaded(model, **options):
+    learner, sampler = Learner(model), LocalSampler(model, **options)
+    sampler.load_weights(learner.named_weights())
+    return learner, sampler
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_greedy_output_equals_generate(kind):
+    settings = SamplingSettings(max_new_tokens=12, temperature=0, stop_token_ids=STOPS)
+    groups = loaded(decoder(kind))[1].sample(PROMPTS, settings, range(5))
+    reference = decoder(kind).eval()
+    for prompt, (completion,) in zip(PROMPTS, groups, strict=True):
+        ids = torch.tensor([prompt])
+        options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": list(STOPS), "pad_token_id": 0}
+        expected = reference.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+        assert completion.token_ids == expected
+        assert completion.finished == (expected[-1] in STOPS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logprobs_equal_the_trainers(kind):
+    learner, sampler = loaded(decoder(kind))
+    settings = SamplingSettings(group_size=3, max_new_tokens=20, temperature=0.5, stop_token_ids=STOPS)
+    pairs = [
+        (p, c) for p, group in zip(PROMPTS, sampler.sample(PROMPTS, settings, range(5)), strict=True) for c in group
+    ]
+    rows = [{"input_ids": p + c.token_ids, "labels": [-100] * len(p) + c.token_ids} for p, c in pairs]
+    assert_close([torch.tensor(c.logprobs) for _, c in pairs], learner.logprobs(rows, temperature=0.5))
+    assert len({len(c.token_ids) for _, c in pairs}) > 2
+    assert not any(token in STOPS for _, c in pairs for token in c.token_ids[:-1])
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_its_batch():
+    settings = SamplingSettings(group_size=4, max_new_tokens=40, stop_token_ids=(1, 2, 3, 4))
+
+    def tokens(sampler, prompts, seeds):
+        return [[c.token_ids for c in group] for group in sampler.sample(prompts, settings, seeds)]
+
+    together = tokens(loaded(decoder())[1], PROMPTS, range(5))
+    one_by_one = loaded(decoder(), max_rows=4)[1]
+    assert tokens(one_by_one, PROMPTS[::-1], range(4, -1, -1)) == together[::-1]
+    assert tokens(one_by_one, PROMPTS[:1], [9]) != together[:1]
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "lfm2"])
+def test_samples_follow_the_softmax_whatever_the_generation_config_says(kind):
+    model, draws = decoder(kind), 4000
+    model.generation_config.update(top_k=1, do_sample=True, repetition_penalty=5.0)
+    expected = (plain_logits(model, {"input_ids": PROMPTS[0]})[-1] / 0.7).softmax(-1) * draws
+    settings = SamplingSettings(group_size=draws, max_new_tokens=1, temperature=0.7)
+    counts = Counter(c.token_ids[0] for c in loaded(model)[1].sample(PROMPTS[:1], settings, [0])[0])
+    chi_squared = sum((counts[token] - count) ** 2 / count for token, count in enumerate(expected.tolist()))
+    assert chi_squared < VOCABULARY + 4 * math.sqrt(2 * VOCABULARY)
+
+
+def test_missing_weights_are_refused():
+    model = decoder()
+    sampler = LocalSampler(model)
+    with pytest.raises(UsageError, match="no weights yet"):
+        sampler.sample([[1]], SamplingSettings(), [0])
+    with pytest.raises(UsageError, match=r"lack lm_head\.weight"):
+        sampler.load_weights(list(Learner(model).named_weights())[:-1])
