@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import transformers
+from accelerate.utils import patch_environment
 
 from lean_trainer.errors import UsageError
 from lean_trainer.seeding import seeded_torch
@@ -28,16 +30,21 @@ def load_model(name: str | os.PathLike[str], *, strategy: Strategy, trust_remote
             loader = (
                 transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
-        with seeded_torch(0):  # weights that the files lack come out the same on every rank
+        # Weights that the files lack come out the same on every rank. And with this variable, which `accelerate
+        # launch` sets, transformers would give zeros to every rank but the first.
+        with seeded_torch(0), patch_environment(ACCELERATE_USE_FSDP="false"):
             return loader.from_pretrained(name, dtype="auto", trust_remote_code=trust_remote_code)
 
     return _main_rank_first(load, strategy, f"model '{name}'")
 
 
-def load_tokenizer(name: str | os.PathLike[str], *, strategy: Strategy, trust_remote_code: bool = False) -> Any:
-    def load() -> Any:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+def load_config(name: str | os.PathLike[str], *, strategy: Strategy, trust_remote_code: bool = False) -> Any:
+    load = partial(transformers.AutoConfig.from_pretrained, name, trust_remote_code=trust_remote_code)
+    return _main_rank_first(load, strategy, f"config of '{name}'")
 
+
+def load_tokenizer(name: str | os.PathLike[str], *, strategy: Strategy, trust_remote_code: bool = False) -> Any:
+    load = partial(transformers.AutoTokenizer.from_pretrained, name, trust_remote_code=trust_remote_code)
     return _main_rank_first(load, strategy, f"tokenizer of '{name}'")
 
 

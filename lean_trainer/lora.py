@@ -19,6 +19,8 @@ def add_lora(model: Any, rank: int, *, seed: int = 0) -> nn.Module:
     """Freeze the model, and give each linear layer but the head an adapter of this rank. Rank 0 changes nothing."""
     if not rank:
         return model
+    if rank < 0:
+        raise UsageError(f"The LoRA rank must be at least 0, not {rank}.")
     try:
         import peft
     except ImportError:

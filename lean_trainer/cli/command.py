@@ -10,9 +10,11 @@ import tyro
 from transformers.utils.logging import disable_progress_bar
 
 from lean_trainer.cli import recipe_files
-from lean_trainer.cli.launch import launch
+from lean_trainer.cli.accelerate_config import with_accelerate_config
+from lean_trainer.cli.launch import ADDRESS, launch, run_as_rank
 from lean_trainer.cli.layout import Layout
 from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.signals import exit_on_signals
 
 USAGE = """\
 usage: lean-train RECIPE [flags]   run a recipe: a file, or one of the names below
@@ -25,8 +27,16 @@ usage: lean-train RECIPE [flags]   run a recipe: a file, or one of the names bel
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # a model may write any character
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words and words[0].startswith(("--local_rank=", "--local-rank=")):  # the deepspeed launcher's; LOCAL_RANK has it
+        del words[0]
+    if address := os.environ.pop(ADDRESS, None):
+        return run_as_rank(address, lambda: run(words))
+    # Another launcher ends a failed job with SIGTERM, and a handler wouldn't run in a rank that waits for the others.
+    if arguments is None and "RANK" not in os.environ:
+        exit_on_signals()
     try:
-        run(list(sys.argv[1:] if arguments is None else arguments))
+        run(words)
     except (UsageError, TrainingError) as error:
         sys.exit(f"error: {error}")
 
@@ -49,6 +59,7 @@ def run_recipe(name: str, flags: list[str]) -> None:
     recipe = recipe_files.load(name)
     both = tuple[Annotated[recipe.Config, tyro.conf.arg(name="")], Annotated[Layout, tyro.conf.arg(name="")]]  # type: ignore[name-defined]
     config, layout = tyro.cli(both, args=flags, prog=f"lean-train {name}", description=recipe.__doc__)
+    config, layout = with_accelerate_config(config, layout)
     layout.check()
     if layout.nproc and "RANK" not in os.environ:
         sys.exit(launch([name, *flags], layout.nproc, layout.max_restarts))

@@ -13,6 +13,8 @@ OPTIONS = {
     "replicas": ("fsdp2", "dp"),
     "zero_stage": ("deepspeed",),
     "deepspeed_config": ("deepspeed",),
+    "offload_optimizer": ("deepspeed",),
+    "offload_param": ("deepspeed",),
 }
 
 
@@ -35,6 +37,12 @@ class Layout:
     zero_stage: Literal[0, 1, 2, 3] | None = None
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file."""
+    offload_optimizer: bool = False
+    """deepspeed: keep the optimizer's state in CPU memory."""
+    offload_param: bool = False
+    """deepspeed, stage 3: keep the weights in CPU memory."""
+    accelerate_config: str | None = None
+    """An accelerate YAML file, which fills the flags that you leave unset: the strategy, the ranks, the precision."""
 
     def check(self) -> None:
         """Refuse what is wrong whatever the model, before any rank starts."""
@@ -47,8 +55,10 @@ class Layout:
                 f"{ranks} ranks need a strategy for several ranks: --strategy ddp, deepspeed, fsdp2 or tp."
             )
         for option, strategies in OPTIONS.items():
-            if getattr(self, option) is not None and self.strategy not in strategies:
+            if getattr(self, option) is not getattr(Layout, option) and self.strategy not in strategies:
                 raise UsageError(f"--{option.replace('_', '-')} goes with --strategy {' or '.join(strategies)}.")
+        if self.deepspeed_config and (self.offload_optimizer or self.offload_param):
+            raise UsageError(f"With a DeepSpeed file, offloading is set there: in {self.deepspeed_config}.")
 
     def build(self) -> Strategy:
         device = self.device
@@ -61,7 +71,11 @@ class Layout:
             case "dp":
                 return DP(devices=["cpu"] if device == "cpu" else None)
             case "deepspeed":
-                return DeepSpeedZeRO(stage=self.zero_stage, tp=self.tp, config=self.deepspeed_config, device=device)
+                zero = {
+                    part: {"device": "cpu"} for part in ("offload_optimizer", "offload_param") if getattr(self, part)
+                }
+                config = {"zero_optimization": {"stage": "auto", **zero}} if zero else self.deepspeed_config
+                return DeepSpeedZeRO(stage=self.zero_stage, tp=self.tp, config=config, device=device)
             case "fsdp2":
                 return FSDP2CP(cp=self.cp or 1, replicas=self.replicas or 1, device=device)
             case "tp":

@@ -39,20 +39,27 @@ class ModelLoss(Objective):
         self.pad_id = getattr(config, "pad_token_id", None) or 0
         self.encoder_decoder = getattr(config, "is_encoder_decoder", False)
         self.extra = {"use_cache": False} if "use_cache" in (self.columns or ()) or is_decoder(model) else {}
-        text = is_transformers(model) and not self.encoder_decoder
-        self.vocabulary = getattr(config, "vocab_size", None) if is_transformers(model) else None
-        self.positions = getattr(config, "max_position_embeddings", None) if text else None
+        # For each column of tokens, the config of the part that reads it.
+        self.readers = {"input_ids": getattr(config, "encoder", config)} if is_transformers(model) else {}
+        if self.encoder_decoder:
+            self.readers["labels"] = getattr(config, "decoder", config)
 
     def check(self, row: Any) -> bool:
-        if length := _length(row):
-            ids = torch.as_tensor(row["input_ids"])
-            if self.vocabulary and ids.max() >= self.vocabulary:
-                raise UsageError(f"token id {ids.max()} is outside the model's vocabulary of {self.vocabulary}.")
-            if self.positions and length > self.positions:
-                raise UsageError(f"its {length} tokens are more than the model's {self.positions} positions.")
+        for column, config in self.readers.items():
+            if not _length(row) or not _is_token_list(row.get(column)):  # then `collate` makes the tokens
+                continue
+            ids = torch.as_tensor(row[column])
+            vocabulary, positions = (getattr(config, key, None) for key in ("vocab_size", "max_position_embeddings"))
+            known = ids[ids != IGNORE] if column == "labels" else ids
+            if vocabulary and len(bad := known[(known < 0) | (known >= vocabulary)]):
+                raise UsageError(f"token id {bad[0]} is outside the model's vocabulary of {vocabulary}.")
+            if positions and ids.shape[-1] > positions:
+                raise UsageError(f"its {ids.shape[-1]} tokens are more than the model's {positions} positions.")
         return True
 
     def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+        for row in rows:  # on a GPU, a bad id would end in a device-side assert
+            self.check(row)
         lengths = [_length(row) for row in rows]
         budget = self.token_budget(limits, max(lengths, default=0))
         most = min(limits.rows or len(rows), math.ceil(len(rows) / len(self.strategy.devices)))
@@ -148,6 +155,10 @@ class ModelLoss(Objective):
         return zip(
             batch.rows, (row[mask.bool()] for row, mask in zip(values.cpu(), real.cpu(), strict=True)), strict=True
         )
+
+
+def _is_token_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and len(value) > 0 and not isinstance(value[0], str | list)
 
 
 def _length(row: Any) -> int:

@@ -27,13 +27,24 @@ class Config(GRPOConfig):
     """Other column names, as in: question=problem answer=result."""
     lora_rank: int = 0
     """Train a LoRA adapter of this rank. 0 trains every weight."""
+    dry_run: bool = False
+    """Count the data, print a row, and stop."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+
+    FREE = GRPOConfig.FREE | {"eval_data", "eval_rows", "dry_run", "trust_remote_code"}
 
 
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data) or (config.eval_data and not config.data):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
+    if config.dry_run:
+        rows = (
+            prompt_rows(read_rows(config.data, columns=config.columns)) if config.data else builtin.reversal_task()[0]
+        )
+        if strategy.is_main:
+            print(f"Data: {len(rows):,} rows\n{rows[0]}")
+        return
     name = Path(config.model).name if config.model else f"built-in-seed-{config.seed}"
     config = replace(config, output_dir=config.output_dir or f"runs/grpo_qwen/{name}")
     trainer = real_job(config, strategy) if config.model else built_in_job(config, strategy)

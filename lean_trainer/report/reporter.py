@@ -18,6 +18,7 @@ from lean_trainer.report.trackers import open_trackers, require_trackers
 from lean_trainer.strategies import Strategy
 
 LOGS = ("metrics.jsonl", "completions.jsonl")
+NOT_ON_SCREEN = ("eval_reward/", "eval_rewards_not_finite", "eval_cut_off_share")
 SECONDS_BETWEEN_LINES = 5.0
 SECONDS_BETWEEN_PLOTS = 120.0
 
@@ -72,6 +73,8 @@ class Reporter:
         if not self.strategy.is_main:
             return
         step, now = record["step"], time.monotonic()
+        if not step:  # the first evaluation says nothing about the time that steps take
+            self.started = now
         self.append("metrics.jsonl", [record])
         for tracker in self.trackers:
             tracker.log(
@@ -90,9 +93,8 @@ class Reporter:
                     (now - self.started) / (step - self.first_step) * (self.total - step)
                 )
             self.say(f"step {step}/{self.total or '?'}  " + "  ".join(f"{name} {text}" for name, text in shown.items()))
-        if results := [
-            f"{name} {value:.4g}" for name, value in record.items() if name.startswith("eval_") and value is not None
-        ]:
+        headlines = [name for name in record if name.startswith("eval_") and not name.startswith(NOT_ON_SCREEN)]
+        if results := [f"{name} {record[name]:.4g}" for name in headlines if record[name] is not None]:
             self.say(f"step {step}  " + "  ".join(results))
         if self.folder and now - self.last_plot >= SECONDS_BETWEEN_PLOTS:
             self.last_plot = now

@@ -1,0 +1,38 @@
+"""Chat fine-tuning, with loss on the assistant's turns only. With no flags, a small Qwen3 learns spelling, offline."""
+
+from dataclasses import dataclass
+
+from lean_trainer import Strategy, Trainer, builtin, load_model, load_tokenizer
+from lean_trainer.data import tokenize_rows
+from lean_trainer.lora import add_lora
+from lean_trainer.recipe_parts import RecipeConfig, show_outputs, tokenized_splits
+
+
+@dataclass(kw_only=True)
+class Config(RecipeConfig):
+    lora_rank: int = 0
+    """Train a LoRA adapter of this rank, and export it (merged, with --merge-lora). 0 trains every weight."""
+
+
+def main(config: Config, strategy: Strategy) -> None:
+    options = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
+    tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
+    train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize_rows, builtin.spelling_chats)
+    if config.dry_run:
+        return
+    if config.model:
+        model = load_model(config.model, **options)
+        config = config.filled(strategy, lr=2e-4 if config.lora_rank else 2e-5, eval_every=100)
+    else:
+        model = builtin.small_qwen3(tokenizer, config.seed)
+        config = config.filled(strategy, lr=3e-3, eval_every=50)
+    trainer = Trainer(
+        add_lora(model, config.lora_rank, seed=config.seed),
+        config.with_output_dir("sft"),
+        train_data=train,
+        eval_data=held_out,
+        tokenizer=tokenizer,
+        strategy=strategy,
+    )
+    trainer.fit()
+    show_outputs(trainer)
