@@ -1,0 +1,1 @@
+"""This trainer beside HF Trainer and TRL. Run `python -m benchmarks --help`."""

@@ -1,0 +1,80 @@
+"""lean_trainer's entrants. They use its defaults."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.inputs import load_tokenizer
+from benchmarks.job import Job
+from benchmarks.meter import GIB, Meter, Peak, process_status
+from lean_trainer import DDP, FSDP2CP, TP, DeepSpeedZeRO, SingleDevice, Strategy, TrainConfig, Trainer, load_model
+from lean_trainer.lm.sampler import LocalSampler, SamplingSettings
+from lean_trainer.rl import GRPOConfig, GRPOTrainer
+
+
+def make_strategy(job: Job, engine: str) -> Strategy:
+    factories: dict[str, Callable[..., Strategy]] = {"single": SingleDevice, "ddp": DDP, "fsdp2": FSDP2CP, "tp": TP}
+    factories |= {f"zero{stage}": partial(DeepSpeedZeRO, stage=stage) for stage in (2, 3)}
+    return (factories | {"cp": partial(FSDP2CP, cp=job.ranks)})[engine](device=job.device)
+
+
+def settings(job: Job) -> dict[str, Any]:
+    return {"batch_size": len(job.batches[0]), "shuffle": False, "lr": job.lr, "precision": "bf16"}
+
+
+def train(job: Job, meter: Meter, *, engine: str = "single", **options: Any) -> Trainer:
+    strategy = make_strategy(job, engine)
+    trainer = Trainer(
+        load_model(job.model, strategy=strategy),
+        TrainConfig(**settings(job), **options),
+        train_data=job.rows,
+        strategy=strategy,
+        callbacks=[lambda _, record: meter.tick(record["loss"])],
+    )
+    meter.start()
+    trainer.fit()
+    return trainer
+
+
+def life_cycle(job: Job, meter: Meter, *, engine: str) -> None:
+    """Resident memory counts the mapped checkpoint, which ranks share. Anonymous memory is a rank's own."""
+    anonymous = Peak(partial(process_status, "RssAnon"))
+    train(job, meter, engine=engine).export(Path(job.folder, "export"))
+    meter.result |= {"anonymous_gib": anonymous.stop() / GIB, "imports_gib": anonymous.start / GIB}
+
+
+def grpo(job: Job, meter: Meter, **options: Any) -> None:
+    def tick(_: Trainer, record: dict[str, Any]) -> None:
+        meter.result["sampling_seconds"].append(record["sampling_seconds"])
+        meter.tick()
+
+    strategy = make_strategy(job, "single")
+    trainer = GRPOTrainer(
+        load_model(job.model, strategy=strategy),
+        GRPOConfig(**settings(job), group_size=job.group, max_new_tokens=job.new_tokens, **options),
+        tokenizer=load_tokenizer(job.model),
+        rewards=meter.reward,
+        train_data=[{"prompt": row["prompt"]} for row in job.rows],
+        strategy=strategy,
+        callbacks=[tick],
+    )
+    trainer.rollouts.stop_ids = ()
+    meter.start()
+    trainer.fit()
+
+
+def sample(job: Job, meter: Meter) -> None:
+    strategy = make_strategy(job, "single")
+    model = load_model(job.model, strategy=strategy)
+    sampler = LocalSampler(model, device=strategy.device, dtype=torch.bfloat16)
+    sampler.load_weights(model.named_parameters())
+    del model
+    sampling = SamplingSettings(group_size=job.group, max_new_tokens=job.new_tokens)
+    meter.start()
+    for batch in job.batches:
+        groups = sampler.sample([row["ids"] for row in batch], sampling, range(len(batch)))
+        meter.result["generated"].append(sum(len(each.token_ids) for group in groups for each in group))
+        meter.tick()
