@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from lean_trainer.models import is_decoder
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Collate, Objective
 from lean_trainer.optim import DEFAULT_LR, default_optimizer, learning_rate, needs_total
+from lean_trainer.progress import Progress
 from lean_trainer.report import Reporter
 from lean_trainer.shares import check_rows, gather_predictions, own_rows
 from lean_trainer.signals import StopRequest, catch_signals
@@ -27,21 +28,6 @@ from lean_trainer.strategies import SingleDevice, Strategy
 from lean_trainer.strategies.base import OptimizerFactory
 
 Record = dict[str, Any]
-MAX_NON_FINITE_IN_A_ROW = 5
-
-
-@dataclass
-class Progress:
-    """The loop's whole state, as a checkpoint keeps it."""
-
-    step: int = 0
-    updates: int = 0  # steps that were applied: the schedule waits for the others
-    cursor: Cursor = field(default_factory=Cursor)
-    skipped: int = 0
-    non_finite_in_a_row: int = 0
-    had_targets: bool = False
-    record: Record = field(default_factory=dict)  # the last line of metrics.jsonl
-    pending: Any = None  # work that later steps still have to learn from, such as a rollout
 
 
 class Trainer:
@@ -72,6 +58,7 @@ class Trainer:
         self.train_data, self.eval_data, self.tokenizer = train_data, eval_data, tokenizer
         self.metrics, self.callbacks = metrics, list(callbacks)
         self._own_optimizer = optimizer is not None
+        self._trainable_tensors = sum(parameter.requires_grad for parameter in model.parameters())
         if train_data is not None:
             optimizer = optimizer or default_optimizer(model, config)
         self.learner = Learner(
@@ -105,6 +92,8 @@ class Trainer:
         self._check(self.train_data, "train_data")
         if self.eval_data is not None:
             self._check(self.eval_data, "eval_data")
+        elif ":eval_" in (config.keep_best or ""):
+            raise UsageError(f"keep_best={config.keep_best!r} needs eval_data.")
         epochs = config.epochs or (None if config.max_steps else 1)
         self._total = self._total_steps(loader, epochs)
         self._stopping = False
@@ -112,52 +101,60 @@ class Trainer:
         with ExitStack() as stack:
             if self.folder:
                 stack.enter_context(self.folder.claimed())
-                self._resume(self.folder)
-            signal = stack.enter_context(catch_signals())
+                self._resume(self.folder, epochs)
+            signal = stack.enter_context(catch_signals(announce=self.strategy.is_main))
             stack.enter_context(self.reporter.running(self.progress.step, self._total, asdict(config) | self._settings))
             stack.callback(setattr, self, "_fitting", False)
             self._fitting = True
-            self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal)
-            self._finish()
+            if self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal):
+                self._finish()
+            if self.strategy.agree(bool(signal)):
+                self._save()
+                advice = " Run again to go on." if self.folder else " There is no output_dir, so nothing is saved."
+                self.reporter.say(f"Stopped by a signal after step {self.progress.step}.{advice}")
+                raise Interrupted
         return self.progress.record
+
+    def _loop(self, batches: Iterator[Batch], signal: StopRequest) -> bool:
+        """Returns whether the run has reached its end, which a signal prevents."""
+        config, progress = self.config, self.progress
+        if self.eval_data is not None and config.eval_every and not progress.step:
+            self._record({"step": 0} | self._evaluation())
+        started = time.perf_counter()
+        batch, last = self._next(batches)
+        while not last:
+            record = self._step(batch, started)
+            batch, last = self._next(batches)
+            read_ahead = time.perf_counter() - started - record["seconds"]
+            evaluates = self.eval_data is not None and (last or progress.step % (config.eval_every or math.inf) == 0)
+            self._record(record | self._evaluation() if evaluates else record)
+            stopping = self.strategy.agree(self._stopping or bool(signal))
+            if progress.diverged or (last and progress.non_finite_in_a_row and not progress.updates):
+                self._save()
+                raise TrainingError(
+                    f"The loss or gradients were not finite in {progress.non_finite_in_a_row} steps in a row, up to "
+                    f"step {progress.step}. None of them was applied. Look at those rows, the rate and the precision."
+                )
+            if (config.save_every and progress.step % config.save_every == 0) or (evaluates and config.keep_best):
+                self._save()
+            if stopping:
+                return last or self.strategy.agree(self._stopping)
+            started = time.perf_counter() - read_ahead
+        return True
+
+    def _next(self, batches: Iterator[Batch]) -> tuple[Batch | None, bool]:
+        """The next step's batch, if it needs a new one, and whether the run is over."""
+        at_limit = self.progress.step == self.config.max_steps
+        batch = None if self.progress.pending or at_limit else next(batches, None)
+        return batch, at_limit or (batch is None and not self.progress.pending)
 
     def _finish(self) -> None:
         if not self.progress.had_targets:
             raise UsageError("No row of train_data had a target, so nothing was learned. Are all labels -100?")
         if self.folder:
-            if self.config.save_every:
+            if self.config.save_every or self._saved_step:  # or else a rerun would go back to the earlier checkpoint
                 self._save()
             self.export(self.folder.path / "final")
-
-    def _loop(self, batches: Iterator[Batch], signal: StopRequest) -> None:
-        config, progress = self.config, self.progress
-        if self.eval_data is not None and config.eval_every and not progress.step:
-            self._record({"step": 0} | self._evaluation())
-        started = time.perf_counter()
-        batch = None if progress.pending else next(batches, None)
-        last = (batch is None and not progress.pending) or progress.step >= (config.max_steps or math.inf)
-        while not last:
-            record = self._step(batch, started)
-            batch = None if progress.pending else next(batches, None)
-            last = (batch is None and not progress.pending) or progress.step == config.max_steps
-            read_ahead = time.perf_counter() - started - record["seconds"]
-            evaluates = self.eval_data is not None and (last or progress.step % (config.eval_every or math.inf) == 0)
-            self._record(record | self._evaluation() if evaluates else record)
-            if progress.non_finite_in_a_row >= MAX_NON_FINITE_IN_A_ROW:
-                raise TrainingError(
-                    f"The loss or gradients were not finite in {progress.non_finite_in_a_row} steps in a row, up to "
-                    f"step {progress.step}. None of them was applied. Look at those rows, the rate and the precision."
-                )
-            stopping = self.strategy.agree(self._stopping or signal.since is not None)
-            if stopping and self.strategy.agree(signal.since is not None):
-                self._save()
-                self.reporter.say(
-                    f"Stopped by a signal after step {progress.step}." + " Run again to go on." * bool(self.folder)
-                )
-                raise Interrupted
-            if (config.save_every and progress.step % config.save_every == 0) or (evaluates and config.keep_best):
-                self._save()
-            last, started = last or stopping, time.perf_counter() - read_ahead
 
     def _step(self, batch: Batch | None, started: float) -> Record:
         progress = self.progress
@@ -170,15 +167,9 @@ class Trainer:
         epoch = progress.cursor.epoch
         measures = self._learn(batch)
         result = self.learner.step()
-        progress.step += 1
-        progress.updates += result.applied
-        progress.skipped += not result.applied
+        progress.count(result)
         progress.cursor = batch.cursor if batch else progress.cursor
         progress.had_targets |= measures.pop("weight") > 0
-        if not (math.isfinite(result.grad_norm) or result.rescaled):
-            progress.non_finite_in_a_row += 1
-        elif result.applied:
-            progress.non_finite_in_a_row = 0
         seconds = time.perf_counter() - started
         record = {"step": progress.step, "epoch": epoch, **measures, "grad_norm": result.grad_norm, "lr": rate}
         record |= {"skipped_steps": progress.skipped, "seconds": seconds}
@@ -193,17 +184,17 @@ class Trainer:
             return self.learner.forward_backward(rows)
 
     def _record(self, record: Record) -> None:
+        metric = (self.config.keep_best or "").partition(":")[2]
+        due = any(name.startswith("eval_") for name in record) if metric.startswith("eval_") else record["step"]
+        if metric and due and metric not in record:
+            raise UsageError(f"keep_best names {metric}, and the metrics are {', '.join(record)}.")
         self.progress.record = record
         self.reporter.log(record)
         for callback in self.callbacks:
             callback(self, record)
 
     def _evaluation(self) -> Record:
-        results = {f"eval_{name}": value for name, value in self.evaluate().items()}
-        metric = (self.config.keep_best or "").partition(":")[2]
-        if metric.startswith("eval_") and metric not in results:
-            raise UsageError(f"keep_best names {metric}, and evaluation gives {', '.join(results)}.")
-        return results
+        return {f"eval_{name}": value for name, value in self.evaluate().items()}
 
     def stop(self) -> None:
         """End `fit` after this step. One rank's call is enough."""
@@ -276,15 +267,18 @@ class Trainer:
         groups = zip(self.learner.optimizer.param_groups, self._group_rates, strict=True)
         optimizer = [{key: group[key] for key in kept if key in group} | {"lr": rate} for group, rate in groups]
         own = {"optimizer": optimizer} if self._own_optimizer else {}
-        return self.config.learning_settings() | own | {"train_data": loader.fingerprint()}
+        found = {"train_data": loader.fingerprint(), "trainable_tensors": self._trainable_tensors}
+        return self.config.learning_settings() | own | found
 
-    def _resume(self, folder: RunFolder) -> None:
+    def _resume(self, folder: RunFolder, epochs: int | None) -> None:
         loop = folder.resume(self.learners, self._settings, accept=self.config.accept_changes)
         if loop is None:
             return
-        saved = {name: loop[name] for name in vars(self.progress)}
-        self.progress = Progress(**saved | {"cursor": Cursor(**loop["cursor"]), "non_finite_in_a_row": 0})
-        self._saved_step = self.progress.step
+        self.progress, self._saved_step = Progress.from_saved(loop), loop["step"]
+        if self.progress.is_past(self.config.max_steps, epochs):
+            raise UsageError(
+                f"{folder.path} is at step {loop['step']}, past this run's end. Raise max_steps or epochs."
+            )
         self.reporter.say(f"Resuming from step {self.progress.step} of {folder.path}.")
         if loop["total"] != self._total and needs_total(self.config):
             self.reporter.say(f"The run now has {self._total} steps, not {loop['total']}, which changes its schedule.")
@@ -292,5 +286,7 @@ class Trainer:
     def _save(self) -> None:
         if self.folder and self.progress.step != self._saved_step:
             loop = asdict(self.progress) | {"settings": self._settings, "total": self._total}
-            self.folder.save(self.progress.step, self.learners, loop, self.config.keep_last, self.config.keep_best)
+            self.folder.save(self.progress.step, self.learners, loop)
+            if not self.progress.non_finite_in_a_row:  # the older checkpoints may be the only sound ones
+                self.folder.prune(self.config.keep_last, self.config.keep_best)
             self._saved_step = self.progress.step

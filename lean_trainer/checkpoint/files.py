@@ -38,6 +38,7 @@ class Staging:
         if problems := [problem for problem in self.strategy.collect(self.problem) if problem is not None]:
             if self.strategy.is_main:
                 shutil.rmtree(self.path, ignore_errors=True)
+            self.strategy.agree()  # the first rank to raise ends the job
             raise TrainingError(f"Can't write {self.target}: {problems[0]}. What was saved before is intact.")
 
     def write_tensors(
@@ -46,19 +47,20 @@ class Staging:
         """Return each tensor's file. A rank keeps only the tensors of the file that it is to write next."""
         files: dict[str, str] = {}
         held: dict[str, Tensor] = {}
-        number, size = 0, 0
+        number, size, ranks = 0, 0, len(self.strategy.collect(None))
 
         def flush() -> None:
-            path = self.path / f"{stem}-{number:05d}.safetensors"
             if held:
+                path = self.path / files[next(iter(held))]
                 self.attempt(lambda: save_file(held, path, metadata={"format": "pt"}))
                 self.attempt(lambda: sync(path))
             held.clear()
 
         for name, tensor in tensors:
             if size and size + tensor.nbytes > FILE_BYTES and not one_file:
-                flush()
                 number, size = number + 1, 0
+                if number % ranks == 0:  # all write at once: one that wrote alone would hold up the next gather
+                    flush()
             size += tensor.nbytes
             files[name] = f"{stem}-{number:05d}.safetensors"
             if self.strategy.takes_turn(number):
@@ -75,14 +77,14 @@ def staged(target: Path, strategy: Strategy) -> Iterator[Staging]:
     """Fill a folder beside `target`, then rename it into place. What was there goes only after that."""
     target = target.resolve()
     staging = Staging(target, strategy)
-    replaced = target.with_name(f".{target.name}.replaced")
+    replaced = _replaced(target)
 
     def start() -> None:
         shutil.rmtree(staging.path, ignore_errors=True)
         staging.path.mkdir(parents=True)
 
     def publish() -> None:
-        for path in (*staging.path.iterdir(), staging.path):
+        for path in (*staging.path.rglob("*"), staging.path):
             sync(path)
         if target.exists():
             shutil.rmtree(replaced, ignore_errors=True)
@@ -94,6 +96,16 @@ def staged(target: Path, strategy: Strategy) -> Iterator[Staging]:
     staging.on_main(start)
     yield staging
     staging.on_main(publish)
+
+
+def last_whole(target: Path) -> Path:
+    """`target`, or what it held if a kill fell between the two renames that replace it."""
+    replaced = _replaced(target.resolve())
+    return replaced if replaced.exists() and not target.exists() else target
+
+
+def _replaced(target: Path) -> Path:
+    return target.with_name(f".{target.name}.replaced")
 
 
 def sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, which checkpoint it resumes from, and which ones it keeps."""
 
+import itertools
 import json
 import logging
 import math
@@ -40,6 +41,8 @@ class RunFolder:
                 problem = f"Can't use {self.path} as output_dir: {error}"
             if problem := self.strategy.collect(problem)[0]:
                 raise UsageError(problem)
+            if self.strategy.agree(not (self.path / LOCK).exists()):
+                raise UsageError(f"Not every rank sees {self.path}. Several nodes need it on a shared file system.")
             yield
 
     def steps(self) -> dict[int, Path]:
@@ -49,6 +52,7 @@ class RunFolder:
 
     def resume(self, learners: Mapping[str, state.Saved], settings: dict[str, Any], *, accept: bool) -> Any:
         """Load the newest whole checkpoint, and return its loop state, or None if the run is new."""
+        self._remove_leftovers()
         paths = self.strategy.collect(list(self.steps().values()))[0]
         damaged = []
         for path in reversed(paths):
@@ -101,34 +105,31 @@ class RunFolder:
     def _set_aside(self, paths: list[Path]) -> None:
         """A damaged checkpoint must not count among the newest, and isn't ours to delete."""
         for path in paths if self.strategy.is_main else ():
-            aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            path.rename(aside)
+            names = (path.with_name(f"damaged-{number}-{path.name}") for number in itertools.count(1))
+            path.rename(next(name for name in names if not name.exists()))
 
-    def save(
-        self,
-        step: int,
-        learners: Mapping[str, state.Saved],
-        loop: dict[str, Any],
-        keep_last: int,
-        keep_best: str | None,
-    ) -> None:
+    def save(self, step: int, learners: Mapping[str, state.Saved], loop: dict[str, Any]) -> None:
         state.save(self.checkpoints / f"step-{step:06d}", learners, json.loads(json.dumps(loop, default=str)))
-        if not self.strategy.is_main:
-            return
-        paths = list(self.steps().values())
-        best = min(paths, key=lambda path: _badness(path, keep_best)) if keep_best else None
+
+    def prune(self, keep_last: int, keep_best: str | None) -> None:
+        paths = list(self.steps().values()) if self.strategy.is_main else []
+        scored = {path: score for path in paths if keep_best and (score := _badness(path, keep_best)) < math.inf}
+        best = min(scored, key=scored.__getitem__, default=None)
         for path in paths[:-keep_last]:
             if path != best:  # renamed first, so that a kill can't leave half a checkpoint under its name
                 path.rename(path.with_name(f".{path.name}.deleted"))
-        for leftover in self.checkpoints.glob(".step-*"):
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self.checkpoints.glob(".step-*") if self.strategy.is_main else ():
             shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _badness(path: Path, keep_best: str) -> float:
+    """Lower is better. NaN where the checkpoint's step didn't measure the metric."""
     direction, _, metric = keep_best.partition(":")
     try:
         value = float(state.read_manifest(path)["loop"]["record"][metric])
     except (state.DamagedCheckpoint, KeyError, TypeError):
-        return math.inf
-    return math.inf if math.isnan(value) else value if direction == "min" else -value
+        return math.nan
+    return value if direction == "min" else -value

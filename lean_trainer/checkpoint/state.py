@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Any, Protocol
 from safetensors import safe_open
 from torch import Tensor
 
-from lean_trainer.checkpoint.files import staged
+from lean_trainer.checkpoint.files import last_whole, staged
 from lean_trainer.errors import UsageError
 from lean_trainer.strategies import Strategy
 from lean_trainer.strategies.loss_scale import LossScale
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+OWN_FILES = re.compile(r"manifest\.json|state-\d+\.safetensors")
 
 
 class DamagedCheckpoint(UsageError):
@@ -31,7 +33,7 @@ class Saved(Protocol):
 def save(path: Path, learners: Mapping[str, Saved], loop: Mapping[str, Any] | None = None) -> None:
     """`learners` maps a prefix for tensor names to a learner: "" is the one being trained."""
     strategy, optimizer = learners[""].strategy, learners[""].strategy.optimizer
-    if strategy.agree(path.exists() and any(path.iterdir()) and not (path / MANIFEST).exists()):
+    if strategy.agree(path.is_file() or not all(OWN_FILES.fullmatch(file.name) for file in path.glob("*"))):
         raise UsageError(f"{path} holds other files than a checkpoint. Save to a new folder.")
     tensors = ((prefix + name, t) for prefix, learner in learners.items() for name, t in learner.strategy.save())
     with staged(path, strategy) as folder:
@@ -64,11 +66,14 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def load(path: Path, learners: Mapping[str, Saved]) -> dict[str, Any]:
     """Check every file, and only then change the learners. Returns the manifest."""
+    path = last_whole(path)
     strategy, manifest = learners[""].strategy, read_manifest(path)
     for name, checksum in _checksums(path, list(manifest["files"]), strategy).items():
         if checksum != manifest["files"][name]:
             raise DamagedCheckpoint(f"{path / name} is {'cut short or altered' if checksum else 'missing'}")
     readers = {prefix: _Tensors(path, manifest["tensors"], prefix) for prefix in learners}
+    # A companion that the saved run didn't have, such as a reference policy, stays as it was built.
+    learners = {prefix: learner for prefix, learner in learners.items() if readers[prefix] or not prefix}
     for prefix, learner in learners.items():
         _require_same_model(readers[prefix], learner.strategy)
     if strategy.optimizer and manifest["optimizer"] not in (None, kind := type(strategy.optimizer).__name__):
@@ -78,6 +83,7 @@ def load(path: Path, learners: Mapping[str, Saved]) -> dict[str, Any]:
     learners[""].steps = manifest["steps"]
     if strategy.loss_scale and manifest["loss_scale"]:
         strategy.loss_scale = LossScale(**manifest["loss_scale"])
+    strategy.agree()  # no rank may replace or delete the files while another still reads them
     return manifest
 
 
