@@ -1,4 +1,4 @@
-"""Every use of transformers' private names. tests/test_private_names.py has a test for each."""
+"""Every use of transformers' private names. tests/test_structure.py has a test for each."""
 
 from torch import Tensor, nn
 

@@ -81,3 +81,11 @@ def test_missing_weights_are_refused():
         sampler.sample([[1]], SamplingSettings(), [0])
     with pytest.raises(UsageError, match=r"lack lm_head\.weight"):
         sampler.load_weights(list(Learner(model).named_weights())[:-1])
+
+
+def test_new_weights_reach_layers_large_enough_to_be_prepacked():
+    sampler = loaded(decoder(intermediate_size=2048))[1]
+    learner = Learner(decoder(intermediate_size=2048, seed=1))
+    sampler.load_weights(learner.named_weights())
+    ((completion,),) = sampler.sample([[9]], SamplingSettings(max_new_tokens=5), [0])
+    assert_close([torch.tensor(completion.logprobs)], learner.logprobs([{"input_ids": [9, *completion.token_ids]}]))

@@ -36,8 +36,8 @@ def merged_weights(
 
 
 def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool) -> None:
-    if strategy.agree(path.exists() and any(path.iterdir()) and not (path / MARKER).exists()):
-        raise UsageError(f"{path} holds files that aren't an earlier export. Export to a new folder.")
+    if foreign := strategy.collect(_foreign_files(path))[0]:
+        raise UsageError(f"{path} holds {foreign[0]}, which no earlier export wrote. Move it, or export elsewhere.")
     model: Any = strategy.model
     adapter = is_peft(model) and not merge_lora
     with staged(path, strategy) as folder:
@@ -49,7 +49,6 @@ def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool) -
             files = folder.write_tensors(merged_weights(model, strategy.weight_specs, strategy.weight, None), "model")
 
         def describe() -> None:
-            (folder.path / MARKER).touch()
             if len(names := set(files.values())) == 1:
                 (folder.path / names.pop()).rename(folder.path / f"{'adapter_' * adapter}model.safetensors")
             else:
@@ -64,8 +63,15 @@ def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool) -
                 _write_configs(without_peft(model), folder.path)
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder.path)
+            (folder.path / MARKER).write_text("\n".join(file.name for file in folder.path.iterdir()), encoding="utf-8")
 
         folder.on_main(describe)
+
+
+def _foreign_files(path: Path) -> list[str]:
+    """An export replaces its folder, so that may hold only what the last one listed."""
+    listed = (path / MARKER).read_text(encoding="utf-8").splitlines() if (path / MARKER).exists() else []
+    return sorted({file.name for file in path.iterdir()} - {MARKER, *listed}) if path.exists() else []
 
 
 def _write_configs(model: Any, path: Path) -> None:

@@ -37,14 +37,17 @@ def enable_packing(model: Any) -> Verdict:
 
     original, training = attention_name(model), model.training
     model.eval()
+    if "flash" in original:  # the model may still be on the CPU, and in fp32
+        model.set_attn_implementation("eager")
     plain_head, plain_loss = _check_head(model, rule, torch.from_numpy(first).to(model.device))
     obstacle = _obstacle_in_config(model) or (None if plain_head else "its head is more than a linear layer")
     if obstacle is None:
         expected = torch.cat([model.base_model(torch.from_numpy(r)[None].to(model.device))[0][0] for r in rows])
         register_attention()
         model.set_attn_implementation(ATTENTION_NAME)
-        if obstacle := _obstacle_in_pack(model, rows, expected):
-            model.set_attn_implementation(original)
+        obstacle = _obstacle_in_pack(model, rows, expected)
+    if obstacle and attention_name(model) != original:
+        model.set_attn_implementation(original)
     model.train(training)
     return Verdict(rule, obstacle, plain_loss)
 

@@ -7,14 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.lm.decoding import Decoder
 from lean_trainer.lm.probe import Verdict, enable_packing
 from lean_trainer.lm.twin import Twin
+from lean_trainer.torch_private import prepacked_linear
 
+PREPACKED_FROM = 2**16  # smaller weights gain nothing
 NOISE_STEPS = 16  # random numbers are drawn for this many tokens at a time
 
 
@@ -56,6 +58,10 @@ class LocalSampler:
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._twin.load(named_tensors)
         self._verdict = self._verdict or enable_packing(self._twin.model)
+        for layer in self._twin.model.modules():
+            large = type(layer) is nn.Linear and layer.weight.numel() >= PREPACKED_FROM
+            if large and (linear := prepacked_linear(layer.weight, layer.bias)):
+                layer.forward = linear
 
     @torch.inference_mode()
     def sample(

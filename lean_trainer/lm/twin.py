@@ -19,10 +19,8 @@ class Twin:
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.original, self.device, self.dtype = without_peft(model), device, dtype
-        # Engines swap the class for a subclass of their own.
-        cls = next(c for c in type(self.original).__mro__ if not c.__module__.startswith(("torch.", "abc")))
         with init_empty_weights(include_buffers=False), seeded_torch(0):
-            self.model: Any = cls(copy.deepcopy(self.original.config))
+            self.model: Any = type(self.original)(copy.deepcopy(self.original.config))
         self.model.tie_weights()
         self.model.generation_config = copy.deepcopy(self.original.generation_config)
         self.model.eval().requires_grad_(False)
@@ -35,14 +33,16 @@ class Twin:
             empty = torch.empty(parameter.shape, dtype=self.dtype, device=self.device)
             torch.utils.swap_tensors(parameter, nn.Parameter(empty, requires_grad=False))
         own = stored_tensors(self.model.to(self.device))
-        # In stored form a tensor may be one piece of a fused one. Such pieces are views, and are filled in place.
         slots = to_stored_form(self.original, own)
         storages = {tensor.untyped_storage().data_ptr() for tensor in own.values()}
+        if any(slot.untyped_storage().data_ptr() not in storages for slot in slots.values()):
+            # Stored in another form, as fused experts are. Only transformers' loader converts that back.
+            options = {"config": copy.deepcopy(self.original.config), "dtype": self.dtype}
+            converted = type(self.model).from_pretrained(None, state_dict=dict(named_tensors), **options)
+            slots, named_tensors = own, stored_tensors(converted).items()
         for name, tensor in named_tensors:
             if (slot := slots.pop(name, None)) is None:
                 raise UsageError(f"{type(self.model).__name__} has no weight named {name}.")
-            if slot.untyped_storage().data_ptr() not in storages:
-                raise UsageError(f"{name} is stored in a form that can't be loaded in place. Pass your own sampler.")
             slot.copy_(tensor)
         if slots:
             raise UsageError(f"The weights lack {next(iter(slots))}.")

@@ -25,9 +25,9 @@ def answer_reward(completions: list[Any], answer: list[Any], **_: Any) -> list[f
 
 
 def format_reward(completions: list[Any], **_: Any) -> list[float]:
-    """1 if the text ends with its only '#### <answer>'."""
+    """Half for one '####', and half for ending on such a line. A weak model earns the halves before the whole."""
     texts = [text_of(completion).strip() for completion in completions]
-    return [float(text.count("####") == 1 and bool(re.search(r"#### *\S.*\Z", text))) for text in texts]
+    return [((text.count("####") == 1) + bool(re.search(r"#### *\S.*\Z", text))) / 2 for text in texts]
 
 
 def _matches(text: str, answer: str) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lean_trainer.errors import UsageError
 from lean_trainer.strategies.base import Strategy
 from lean_trainer.strategies.ranks import pick_device, require_one_rank
-from lean_trainer.strategies.torch_private import shallow_replica
+from lean_trainer.torch_private import shallow_replica
 
 
 class DP(Strategy):

@@ -1,0 +1,144 @@
+"""`lean-train`, and the main recipe."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import (
+    assert_close,
+    decoder,
+    tokenizer,
+)
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lean_trainer.builtin import reversal_task
+from lean_trainer.cli import main
+
+RECIPE = str(Path(__file__).parents[1] / "recipes/grpo_qwen.py")
+COMMAND = [sys.executable, "-m", "lean_trainer.cli", RECIPE]
+
+
+def records(folder, name="metrics.jsonl"):
+    return [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def real_job(tmp_path):
+    def make(kind="qwen2"):
+        decoder(kind).save_pretrained("model")
+        tokenizer().save_pretrained("model")
+        rows = [{"question": f"{n} and 1?", "answer": f"Add.\n#### {n + 1}"} for n in range(20)]
+        Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return [RECIPE, "--model=model", "--data=sums.jsonl", "--max-steps=2", "--max-new-tokens=4", "--output-dir=out"]
+
+    return make
+
+
+def test_recipes_are_listed_and_copied(capsys):
+    main(["--list"])
+    assert "grpo_qwen" in capsys.readouterr().out
+    main(["--copy", "grpo_qwen"])
+    assert Path("grpo_qwen.py").read_bytes() == Path(RECIPE).read_bytes()
+    with pytest.raises(SystemExit, match="exists"):
+        main(["--copy", "grpo_qwen"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["grpo_qwen.py", "--help"])
+    shown = capsys.readouterr().out
+    assert all(flag in shown for flag in ("--group-size", "--trust-remote-code", "--nproc", "--zero-stage"))
+
+
+def test_the_built_in_task_holds_its_evaluation_prompts_out():
+    train, held_out = ({row["prompt"] for row in rows} for rows in reversal_task())
+    assert len(held_out) == 256
+    assert not train & held_out
+
+
+def test_the_built_in_task_says_what_it_is_and_fills_its_folder(capsys):
+    main([RECIPE, "--max-steps=2", "--output-dir=out"])
+    shown = capsys.readouterr()
+    assert all(text in shown.out for text in ("built-in task", "before", "after", "--model Qwen/Qwen2.5-0.5B-Instruct"))
+    assert "step 2/2" in shown.err
+    assert "\r" not in shown.err
+    assert {"config.json", "curves.png", "completions.jsonl", "final", "checkpoints"} <= set(os.listdir("out"))
+    assert [record["step"] for record in records("out")] == [0, 1, 2]
+    assert {"loss", "grad_norm", "lr", "tokens_per_second", "reward", "eval_reward"} <= set(records("out")[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_built_in_task_is_learned(seed):
+    main([RECIPE, f"--seed={seed}", "--output-dir=out"])
+    assert records("out")[-1]["eval_reward"] >= records("out")[0]["eval_reward"] + 0.3
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_the_real_job_trains_and_exports(kind, real_job):
+    main(real_job(kind))
+    assert {"reward/answer_reward", "reward/format_reward", "eval_reward"} <= set(records("out")[-1])
+    prompts = {
+        split: {str(s["prompt"]) for s in records("out", "completions.jsonl") if s["split"] == split}
+        for split in ("train", "eval")
+    }
+    assert len(prompts["eval"]) == 2
+    assert not prompts["train"] & prompts["eval"]
+    assert AutoModelForCausalLM.from_pretrained("out/final").config.model_type == kind
+    assert AutoTokenizer.from_pretrained("out/final").chat_template == tokenizer().chat_template
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model=no/such/folder"], "Can't load the model 'no/such/folder'"),
+        (["--data=missing.jsonl"], "missing.jsonl"),
+        (["--data=empty.jsonl"], "empty.jsonl"),
+        (["--data=other.jsonl"], "colour"),
+        (["--data=unanswered.jsonl"], "requires 'answer'"),
+        (["--nproc=2"], "ddp, deepspeed, fsdp2 or tp"),
+        (["--cp=2"], "--cp goes with --strategy fsdp2"),
+        (["--group-size=1"], "group_size must be at least 2"),
+    ],
+)
+def test_bad_input_ends_with_a_short_message(flags, message, real_job):
+    Path("empty.jsonl").touch()
+    Path("other.jsonl").write_text('{"colour": "red"}\n')
+    Path("unanswered.jsonl").write_text('{"prompt": "Why?"}\n')
+    with pytest.raises(SystemExit, match=f"error: .*{message}") as stop:
+        main([*real_job(), *flags])
+    assert len(stop.value.code) < 500
+
+
+@pytest.mark.slow
+def test_two_ranks_draw_the_same_completions_and_end_at_the_same_weights():
+    flags = ["--max-steps=2", "--eps=1e-5", "--device=cpu"]
+    main([RECIPE, *flags, "--output-dir=one"])
+    subprocess.run([*COMMAND, *flags, "--output-dir=two", "--nproc=2", "--strategy=ddp"], check=True, timeout=300)
+    assert records("one", "completions.jsonl") == records("two", "completions.jsonl")
+    assert_close(load_file("one/final/model.safetensors"), load_file("two/final/model.safetensors"))
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_progress_bar():
+    import termios
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 140))
+    subprocess.run([*COMMAND, "--max-steps=2"], stderr=terminal, check=True, timeout=300)
+    shown = os.read(screen, 2**16).decode()
+    assert all(text in shown for text in ("100%|", "loss=", "reward=", "tokens/s=", "<00:00"))
+
+
+@pytest.mark.download
+def test_the_real_job_with_a_pretrained_model(real_job):
+    main([*real_job(), "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--batch-size=2", "--save-every=None"])
+    assert records("out")[-1]["step"] == 2
+    assert AutoModelForCausalLM.from_pretrained("out/final").config.hidden_size == 576

@@ -1,0 +1,176 @@
+"""The Learner as an RL codebase drives it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    VOCABULARY,
+    adamw,
+    assert_close,
+    decoder,
+    plain_logprobs,
+    plain_loss,
+    plain_train,
+    sgd,
+    token_rows,
+    weights,
+)
+from layouts import LAYOUTS
+from ranks import run_ranks
+
+from lean_trainer import DDP, Learner, TrainConfig, Trainer, UsageError, shares
+
+
+def weighted(logprobs, tokens):
+    return -tokens["scale"] * logprobs
+
+
+@pytest.mark.parametrize("normalize", ["tokens", "rows", 40])
+def test_several_calls_equal_one_under_each_normalisation(normalize):
+    rows = [row | {"scale": torch.linspace(0, 1, len(plain_logprobs(decoder(), row)))} for row in token_rows(5)]
+    divisor = {"tokens": sum(len(row["scale"]) for row in rows), "rows": 5}.get(normalize, normalize)
+    model = decoder()
+    plain_train(
+        model, [rows], sgd, loss=lambda m, _: -sum((r["scale"] * plain_logprobs(m, r)).sum() for r in rows) / divisor
+    )
+    learner = Learner(decoder(), optimizer=lambda parameters: torch.optim.SGD(parameters, lr=9))
+    for part in ([], rows[:1], rows[1:]):
+        learner.forward_backward(part, weighted, normalize=normalize)
+    assert learner.step(lr=0.5).applied
+    assert_close(weights(learner.model), weights(model))
+
+
+def test_tokens_line_up_with_the_targets_of_multi_turn_rows():
+    rows = [
+        {"input_ids": [9, 3, 4, 5, 6, 7], "labels": [-100, 3, -100, -100, 6, 7], "turn": [1, 2, 2], "reward": 0.5},
+        {"input_ids": [2, 3], "labels": [-100, -100], "turn": [], "reward": 9.0},
+        {"input_ids": [2, 3, 4], "labels": [-100, -100, 4], "turn": [7], "reward": 1},
+    ]
+    seen = []
+
+    def loss(logprobs, tokens):
+        columns = (tokens.row_index, tokens["turn"], tokens["reward"], tokens.row_length)
+        seen.extend(zip(*(column.tolist() for column in columns), strict=True))
+        return -logprobs
+
+    result = Learner(decoder(), optimizer=sgd).forward_backward(rows, loss)
+    assert sorted(seen) == [(0, 1, 0.5, 3), (0, 2, 0.5, 3), (0, 2, 0.5, 3), (2, 7, 1.0, 1)]
+    assert_close(result["loss"], plain_loss(decoder(), rows).item())
+
+
+def test_misuse_is_refused():
+    learner, rows = Learner(decoder(), optimizer=sgd), [{"input_ids": [2, 3, 4], "scale": [1.0, 1.0, 1.0]}]
+    with pytest.raises(UsageError, match="'scale' has 3 values for 2 targets"):
+        learner.forward_backward(rows, weighted)
+    with pytest.raises(UsageError, match="one value per target"):
+        learner.forward_backward(rows, lambda logprobs, _: logprobs.mean())
+    with pytest.raises(UsageError, match="can't mix"):
+        learner.forward_backward(rows, normalize="rows")
+    with pytest.raises(UsageError, match="no optimizer"):
+        Learner(decoder()).forward_backward(rows)
+
+
+def test_a_step_with_no_targets_moves_nothing():
+    learner = Learner(decoder(), optimizer=adamw)
+    learner.forward_backward([{"input_ids": [2, 3], "labels": [-100, -100]}])
+    assert not learner.step().applied
+    assert_close(weights(learner.model), weights(decoder()), 0)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
+def test_weights_are_listed_as_they_are_streamed(kind):
+    learner = Learner(decoder(kind))
+    streamed = [(name, t.shape, t.dtype) for name, t in learner.named_weights(dtype=torch.bfloat16)]
+    learner.strategy.consolidate = None  # a gather would now fail
+    assert learner.weight_specs(dtype=torch.bfloat16) == streamed
+    names = [name for name, _, _ in streamed]
+    assert ("lm_head.weight" in names) == ("model.layers.0.mlp.experts.3.up_proj.weight" in names) == (kind != "qwen2")
+
+
+def test_too_many_logits_are_refused(monkeypatch):
+    monkeypatch.setattr(shares, "MAX_LOGITS_BYTES", 4 * VOCABULARY * 50)
+    trainer = Trainer(decoder(), TrainConfig(batch_size=2))
+    assert len(trainer.predict(token_rows(2), output="logits")) == 2
+    with pytest.raises(UsageError, match="output='tokens' or 'logprobs'"):
+        trainer.predict(token_rows(9), output="logits")
+
+
+def as_a_guest():
+    import logging
+    import random
+    import signal
+
+    import numpy as np
+
+    from lean_trainer.rl import LocalSampler, SamplingSettings
+
+    def state():
+        generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+        handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        return generators, handlers, list(logging.root.handlers), logging.root.level, torch.distributed.group.WORLD
+
+    model = decoder(attention_dropout=0.5)
+    before = state()
+    learner = Learner(model, strategy=DDP(), optimizer=sgd)
+    learner.forward_backward(token_rows(2))
+    learner.step()
+    sampler = LocalSampler(model)
+    sampler.load_weights(learner.named_weights())
+    sampler.sample([[3, 4]], SamplingSettings(max_new_tokens=2), [0])
+    del learner
+    return state() == before
+
+
+def test_a_guest_changes_no_global_state():
+    assert run_ranks(2, as_a_guest) == [True, True]
+
+
+def test_importing_loads_nothing_heavy():
+    code = (
+        "import sys, lean_trainer.rl; print({'deepspeed', 'datasets', 'matplotlib', 'peft', 'tyro'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def documented_loop(make_strategy):
+    code = re.search(r"```python\n(.*?)```", Path(__file__).parents[1].joinpath("docs/library.md").read_text(), re.S)[1]
+    names = {"__name__": "example"}
+    exec(code, names)
+    return names["train"](make_strategy())
+
+
+@pytest.mark.parametrize(
+    "layout", ["single", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cp2", "zero3"))]
+)
+def test_the_documented_rl_loop_learns(layout):
+    for rewards in run_ranks(LAYOUTS[layout][0], documented_loop, LAYOUTS[layout][1]):
+        assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.3
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_result_and_compile_once():
+    model, learner = (
+        decoder(),
+        Learner(decoder(), optimizer=sgd, max_grad_norm=0.5, compile=True, activation_checkpointing=True),
+    )
+    batches = [token_rows(3 + seed, seed) for seed in range(3)]
+    plain_train(model, batches, sgd, 0.5)
+    for index, rows in enumerate(batches):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            learner.forward_backward(rows)
+        learner.step()
+    assert_close(weights(learner.model), weights(model))
+
+
+def test_an_export_replaces_an_earlier_one_but_no_other_file(tmp_path):
+    learner = Learner(decoder())
+    learner.export(tmp_path, tokenizer=tokenizer())
+    learner.export(tmp_path)
+    assert not (tmp_path / "tokenizer.json").exists()
+    (tmp_path / "notes.md").write_text("mine")
+    with pytest.raises(UsageError, match=r"notes\.md"):
+        learner.export(tmp_path)
