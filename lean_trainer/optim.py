@@ -13,8 +13,14 @@ DEFAULT_LR = 5e-5
 
 
 def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory:
-    # Decided now, since a strategy may flatten the parameters. Norms and biases are the tensors below two dimensions.
-    matrices = {name for name, parameter in model.named_parameters() if parameter.ndim >= 2}
+    # Decided now, since a strategy may flatten the parameters. A few biases and norms have two dimensions, as in T5.
+    matrices = {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.ndim >= 2
+        and "bias" not in name
+        and "Norm" not in type(model.get_submodule(name.rpartition(".")[0])).__name__
+    }
 
     def build(parameters: list[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         decayed = [p for name, p in parameters if name in matrices or not config.weight_decay]

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from lean_trainer import Strategy, Trainer, builtin, load_model, load_tokenizer
+from lean_trainer import Strategy, Trainer, UsageError, builtin, load_model, load_tokenizer
 from lean_trainer.data import tokenize_rows
 from lean_trainer.lora import add_lora
+from lean_trainer.models import is_decoder
 from lean_trainer.recipe_parts import RecipeConfig, show_outputs, tokenized_splits
 
 
@@ -26,6 +27,8 @@ def main(config: Config, strategy: Strategy) -> None:
     else:
         model = builtin.small_qwen3(tokenizer, config.seed)
         config = config.filled(strategy, lr=3e-3, eval_every=50)
+    if not is_decoder(model):
+        raise UsageError(f"{config.model} is not a decoder. For an encoder-decoder, use the seq2seq recipe.")
     trainer = Trainer(
         add_lora(model, config.lora_rank, seed=config.seed),
         config.with_output_dir("sft"),

@@ -1,0 +1,61 @@
+"""What a run shows and records."""
+
+import json
+
+import pytest
+from helpers import Regressor, regression_rows
+from matplotlib.image import imread
+
+from lean_trainer import SingleDevice, TrainConfig, Trainer, UsageError
+from lean_trainer.report import Reporter
+
+
+def fit(folder, **options):
+    rows = regression_rows(8)
+    config = TrainConfig(output_dir=str(folder), batch_size=4, lr=0.01, eval_every=2, **options)
+    Trainer(Regressor(), config, train_data=rows, eval_data=rows).fit()
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_tensorboard_gets_what_the_metrics_file_has_across_a_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    fit(tmp_path, max_steps=2, report_to=("tensorboard",))
+    records = fit(tmp_path, max_steps=4, report_to=("tensorboard",))
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for name, steps in (("loss", [1, 2, 3, 4]), ("eval_loss", [0, 2, 4])):
+        written = {record["step"]: record[name] for record in records if name in record}
+        assert list(written) == steps
+        assert {event.step: event.value for event in events.Scalars(name)} == pytest.approx(written)
+
+
+def test_a_run_writes_its_files_and_no_tracker(tmp_path):
+    records = fit(tmp_path, max_steps=2)
+    names = {path.name for path in tmp_path.glob("[a-z]*")}
+    assert names == {"config.json", "metrics.jsonl", "curves.png", "checkpoints", "final"}
+    assert records[-1]["peak_memory_gib"] > 0.05
+    assert json.loads((tmp_path / "config.json").read_text())["lr"] == 0.01
+    assert imread(tmp_path / "curves.png").std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"report_to": ("tensorbored",), "output_dir": "unused"}, "installed trackers"),
+        ({"report_to": "tensorboard", "output_dir": "unused"}, "must be a tuple"),
+        ({"report_to": ("tensorboard",)}, "needs an output_dir"),
+    ],
+)
+def test_a_tracker_that_cannot_work_is_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        Trainer(Regressor(), TrainConfig(**options))
+
+
+def test_the_evaluation_line_is_short_and_the_file_has_everything(tmp_path, capsys):
+    details = {"eval_reward/format": 1.0, "eval_rewards_not_finite": 0, "eval_cut_off_share": 0.0}
+    record = {"step": 0, "eval_reward": 0.5, **details, "eval_f1": 0.25}
+    reporter = Reporter(TrainConfig(output_dir=str(tmp_path)), SingleDevice())
+    with reporter.running(0, 1, {}):
+        reporter.log(record)
+    assert capsys.readouterr().err == "step 0  eval_reward 0.5  eval_f1 0.25\n"
+    assert json.loads((tmp_path / "metrics.jsonl").read_text()) == record
