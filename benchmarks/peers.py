@@ -7,7 +7,7 @@ import transformers
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.inputs import load_tokenizer
-from benchmarks.job import Job
+from benchmarks.job import Job, Row
 from benchmarks.meter import Meter
 
 
@@ -54,7 +54,14 @@ def run(cls: type, meter: Meter, *, losses: bool = True, **options: Any) -> None
 
 
 def hf_train(
-    job: Job, meter: Meter, *, micro: int | None = None, engine: str = "", padding_free: bool = False, **options: Any
+    job: Job,
+    meter: Meter,
+    *,
+    micro: int | None = None,
+    engine: str = "",
+    padding_free: bool = False,
+    no_mask: bool = False,
+    **options: Any,
 ) -> None:
     loading = {}
     if engine == "fsdp2":  # on a CPU, `fsdp=True` would run DDP
@@ -81,9 +88,12 @@ def hf_train(
         collator = transformers.default_data_collator
     else:
         collator = transformers.DataCollatorForSeq2Seq(load_tokenizer(job.model))
-    # Padding is on the right, where causality hides it. With no mask, SDPA skips the upper triangle.
-    collate = (lambda rows: {k: v for k, v in collator(rows).items() if k != "attention_mask"}) if micro else collator
-    run(Trainer, meter, model=model, args=args, train_dataset=job.rows, data_collator=collate)
+
+    def collate(rows: list[Row]) -> Any:
+        """Padding is on the right, where causality hides it. With no mask, SDPA skips the upper triangle."""
+        return {key: value for key, value in collator(rows).items() if key != "attention_mask"}
+
+    run(Trainer, meter, model=model, args=args, train_dataset=job.rows, data_collator=collate if no_mask else collator)
 
 
 def trl_sft(job: Job, meter: Meter, *, micro: int, **options: Any) -> None:
@@ -119,12 +129,18 @@ def trl_grpo(
 
     options |= {"num_generations": job.group, "max_completion_length": job.new_tokens, "shuffle_dataset": False}
     options["generation_kwargs"] = {"eos_token_id": never}
+    if options.get("use_transformers_continuous_batching"):
+        # Room for every row at once. By default it takes half of the free memory, and fetches a GPU kernel.
+        pages = sum(job.group * ((len(row["ids"]) + job.new_tokens) // 64 + 2) for row in job.batches[0])
+        cache = {"page_size": 64, "num_blocks": 2 * pages, "max_batch_tokens": 1024, "auto_switch_to_flash": False}
+        options["transformers_continuous_batching_config"] = cache
+        options["bf16"] = False  # accelerate's autocast fails on the paged cache, and TRL casts the weights anyway
     run(
         Timed,
         meter,
         losses=False,
         model=model,
-        args=trl.GRPOConfig(**arguments(job, micro, recompute=recompute), **options),
+        args=trl.GRPOConfig(**arguments(job, micro, recompute=recompute) | options),
         reward_funcs=meter.reward,
         train_dataset=Dataset.from_list([{"prompt": row["prompt"]} for row in job.rows]),
         processing_class=load_tokenizer(job.model),

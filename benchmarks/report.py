@@ -101,9 +101,9 @@ def spread(values: list[float], form: str = ".3g") -> str:
 def measurements(runs: list[Run], machine: str) -> dict[str, str]:
     seconds, sampling, flops = timed(runs, "seconds"), timed(runs, "sampling_seconds"), per_second(runs, "flops")
     cells = {"Steps": f"{len(seconds)}" + ("" if runs[0]["warmup"] else ", no warm-up"), "s/step": spread(seconds)}
-    if sampling:
-        cells["Sampling s"] = f"{median(sampling):.3g}"
-        cells["Update s"] = f"{median(whole - part for whole, part in zip(seconds, sampling, strict=True)):.3g}"
+    updates = [whole - part for whole, part in zip(seconds, sampling, strict=False)]
+    for title, values in (("Sampling s", sampling), ("Update s", updates)):
+        cells[title] = f"{median(values):.3g}" if values else ""
     cells["Generated"] = f"{median(timed(runs, 'generated')):.0f}" if runs[0]["generated"] else ""
     cells["Tokens/s"] = spread(per_second(runs), ".1f")
     cells["First step s"] = f"{median(run['seconds'][0] for run in runs):.3g}"

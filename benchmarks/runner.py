@@ -42,8 +42,11 @@ class Runner:
             load = replace(load, length=load.length // 8, new_tokens=load.new_tokens // 16, shots=load.shots // 4)
             warmup, steps = min(warmup, 1), min(steps, 2)
         elif args.device == "cuda" and workload.model == "main":  # a GPU needs more work to be busy
+            if entrant.malloc and "micro" in options:
+                options["micro"] *= 8
+            elif entrant.name == "hf-default":
+                options["micro"] = load.rows  # the logits of the whole batch wouldn't fit
             load = load if load.group else replace(load, rows=4 * load.rows)
-            options |= {"micro": 8 * options["micro"]} if "micro" in options and entrant.malloc else {}
             warmup, steps = (1, 3) if load.group else (3, 10)
         steps = args.steps or steps
 
@@ -67,7 +70,8 @@ class Runner:
                 device=args.device,
                 folder=folder,
                 model=model,
-                lr=3e-4 if shape in inputs.SHAPES else 1e-5,
+                # High enough that a wrong update shows in the next loss.
+                lr=1e-2 if args.quick else 3e-4 if shape in inputs.SHAPES else 1e-5,
                 batches=batches,
                 group=load.group,
                 new_tokens=load.new_tokens,

@@ -40,6 +40,8 @@ def main() -> int:
         return 0
     # Ranks are forked after the imports and before any tensor work, so they pay for the imports once.
     transformers.LlamaForCausalLM  # noqa: B018
+    if "zero" in job.options.get("engine", ""):
+        importlib.import_module("deepspeed")
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=run_rank, args=(runner, job, rank)) for rank in range(job.ranks)]
     for rank in ranks:

@@ -62,6 +62,7 @@ class Workload:
 
 
 def tuned(name: str, runner: str, *, extra: bool = True, quick: bool = False, **options: Any) -> Entrant:
+    options |= {"no_mask": True} if runner == "hf_train" else {}
     return Entrant(name, f"peers:{runner}", options, malloc=True, grouped=True, extra=extra, quick=quick)
 
 
@@ -87,7 +88,7 @@ def grpo(title: str, load: Load, must: float, aim: float, *, micro: int, steps: 
         Entrant("trl-default", "peers:trl_grpo", {"micro": 8, "recompute": recompute}, extra=recompute, steps=steps),
         trl("trl-tuned", extra=False),
         trl("trl-static-cache", cache_implementation="static"),
-        trl("trl-continuous", use_transformers_continuous_batching=True, note="TRL drops the fp32 masters"),
+        trl("trl-continuous", use_transformers_continuous_batching=True, dtype="bfloat16", note="no fp32 masters"),
     ]
     unequal = trl("trl-bf16-weights", dtype="bfloat16", note="no fp32 masters, so it is in no ratio")
     entrants = [
