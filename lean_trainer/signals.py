@@ -32,9 +32,9 @@ def catch_signals(*, announce: bool, abort: Callable[[int], object] = os._exit) 
     def handle(number: int, frame: object) -> None:
         if request.since is None:
             request.since = time.monotonic()
-            if announce:
+            if announce and number == signal.SIGINT:
                 with suppress(OSError):  # the same Ctrl-C may have ended the reader of a pipe
-                    os.write(2, b"\nStopping at the end of this step. Ctrl-C now exits at once, without saving.\n")
+                    os.write(2, b"\nStopping at the end of this step. Ctrl-C again exits at once, without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - request.since > ECHO_SECONDS:
             abort(128 + number)
 

@@ -25,6 +25,7 @@ from lean_trainer.errors import Interrupted, TrainingError, UsageError
 from lean_trainer.signals import SIGNALS, StopRequest, catch_signals, exit_on_signals
 
 ADDRESS = "LEAN_TRAIN_LAUNCHER"
+STDERR = 2
 # How long the other ranks get to close their progress bars and trackers.
 SECONDS_AFTER_FAILURE, SECONDS_AFTER_STOP = 3.0, 30.0
 
@@ -37,7 +38,7 @@ class Outcome(NamedTuple):
 
 
 def launch(arguments: list[str], ranks: int, max_restarts: int) -> int:
-    with catch_signals(announce=False, abort=sys.exit) as stop:
+    with catch_signals(announce=True, abort=sys.exit) as stop:
         for restart in range(max_restarts + 1):
             outcome = _attempt(arguments, ranks, stop)
             if outcome.killed and restart < max_restarts and not stop:
@@ -70,7 +71,7 @@ def _attempt(arguments: list[str], ranks: int, stop: StopRequest) -> Outcome:
                 connection = cleanup.enter_context(listener.accept()[0])
                 with suppress(OSError, ValueError):  # torchrun notices a rank that dies this early
                     rank, pid = json.loads(connection.recv(100))
-                    socket.send_fds(connection, [b"!"], [sys.stderr.fileno()])
+                    socket.send_fds(connection, [b"!"], [STDERR])
                     running[connection] = rank, pid
                     cleanup.callback(_send, os.killpg, pid, signal.SIGKILL)  # with whatever it has started
             if stop and not stop_sent:
@@ -128,12 +129,12 @@ def run_as_rank(address: str, work: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=connection.close)  # a data worker's copy would hide this rank's death
     status, message = 0, ""
     try:
-        exit_on_signals()
         connection.sendall(json.dumps([rank, os.getpid()]).encode())
         (screen,) = socket.recv_fds(connection, 1, 1)[1]
-        os.dup2(screen, sys.stderr.fileno())
+        os.dup2(screen, STDERR)
         faulthandler.enable()
         threading.Thread(target=_die_with_launcher, args=(connection,), daemon=True).start()
+        exit_on_signals()
         work()
     except (UsageError, TrainingError) as error:
         status, message = 1, f"error: {error}"
