@@ -164,7 +164,7 @@ def test_a_cut_off_completion_is_masked_but_its_length_is_logged():
     prompt = tokenizer()(PROMPTS[0]["prompt"])["input_ids"]
     (0.5 * plain_logprobs(model, {"input_ids": [*prompt, 9, 8, EOS]})[-3:].sum() / 3).backward()
     assert record["grad_norm"] == pytest.approx(
-        torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]), 1e-5
+        torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item(), 1e-5
     )
     assert (record["completion_length"], record["cut_off_share"]) == (5.5, 0.5)
 

@@ -17,6 +17,7 @@ from helpers import (
     plain_train,
     sgd,
     token_rows,
+    tokenizer,
     weights,
 )
 from layouts import LAYOUTS

@@ -193,13 +193,15 @@ def test_all_ranks_start_from_the_main_ranks_weights(layout):
 
 
 def refusals():
+    experts = decoder("qwen3_moe")
+    experts.config.base_model_tp_plan = {"layers.*.mlp.experts": "moe_tp_experts"}
     attempts = {
         "cp=3 doesn't divide the 2 rank": lambda: FSDP2CP(cp=3),
         "replicas=3 doesn't divide": lambda: FSDP2CP(replicas=3),
         "one of 2 ranks": SingleDevice,
         "num_key_value_heads": lambda: Learner(decoder(num_key_value_heads=1), strategy=TP()),
         "base_model_tp_plan": lambda: Learner(Regressor(), strategy=TP()),
-        "TP doesn't support the style": lambda: Learner(decoder("qwen3_moe"), strategy=TP()),
+        "TP doesn't support the style": lambda: Learner(experts, strategy=TP()),
         "Context parallelism can't serve": lambda: Learner(decoder("lfm2"), strategy=FSDP2CP(cp=2)),
         "Context parallelism needs a decoder": lambda: Learner(Regressor(), strategy=FSDP2CP(cp=2)),
         "Adafactor": lambda: Learner(decoder(), strategy=FSDP2CP(), optimizer=torch.optim.Adafactor),

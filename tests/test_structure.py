@@ -9,6 +9,7 @@ from helpers import (
     assert_close,
     decoder,
     plain_loss,
+    randomize,
     token_rows,
     weights,
 )
