@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import signal
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
@@ -116,6 +117,7 @@ def measure(args: Namespace, plan: dict[str, list[Entrant]], path: Path) -> list
 
 def main() -> int:
     args, plan = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the running entrant is ended too
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if args.model in ("tiny", MODELS["cuda"]):
         os.environ["HF_HUB_OFFLINE"] = "1"
