@@ -25,7 +25,7 @@ def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory
     def build(parameters: list[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         decayed = [p for name, p in parameters if name in matrices or not config.weight_decay]
         others = [p for name, p in parameters if name not in matrices and config.weight_decay]
-        groups = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
         groups = [group for group in groups if group["params"]]
         options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
         if config.algorithm == "sgd":

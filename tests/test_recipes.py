@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import transformers
 from helpers import assert_close, decoder, tokenizer, weights
 from ranks import run_ranks
 from safetensors.torch import load_file
+from test_accelerate_config import TRL
 
 from lean_trainer import UsageError, builtin
 from lean_trainer.cli.command import run
@@ -157,6 +159,19 @@ def test_bert_to_bert_trains_under_a_deepspeed_file_with_auto_sizes(folder):
     run_ranks(2, run_in, folder, [f"{short_run('seq2seq', 'two')} --strategy deepspeed --deepspeed-config zero.json"])
     lean_train(short_run("seq2seq", "one"))
     assert_close(outcome("two"), outcome("one"))
+
+
+@pytest.mark.slow
+def test_trls_accelerate_configs_give_one_processs_result(folder):
+    names = ["multi_gpu", "fsdp2", "zero3", "offload"]
+    for name in names[:3]:
+        shutil.copy(TRL / f"{name}.yaml", folder)
+    Path("offload.yaml").write_text(Path("zero3.yaml").read_text().replace("device: none", "device: cpu"))
+    flags = "--precision fp32 --accelerate-config"
+    run_ranks(2, run_in, folder, [f"{short_run('sft', name)} {flags} {name}.yaml" for name in names])
+    lean_train(short_run("sft", "one"))
+    for name in names:
+        assert_close(outcome(name), outcome("one"))
 
 
 @pytest.mark.slow

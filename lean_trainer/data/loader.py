@@ -1,7 +1,7 @@
 """Global batches of rows, in an order that depends on the seed and the epoch alone."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,7 +65,7 @@ class Loader:
         self._workers = 0 if self._one_shot else workers
         self._arrow = is_arrow(data)
 
-    def batches(self, start: Cursor, epochs: int | None) -> Iterator[Batch]:
+    def batches(self, start: Cursor, epochs: int | None) -> Generator[Batch]:
         """From `start` until the cursor's epoch reaches `epochs`, or for ever if that is None."""
         if self._one_shot and epochs is not None and epochs - start.epoch > 1:
             raise _read_once()
@@ -102,7 +102,7 @@ class Loader:
             self._data = itertools.chain(head, self._data)
         return hash_rows(head)
 
-    def _indexed_batches(self, length: int, start: Cursor, epochs: int | None, share: int, of: int) -> Iterator[Batch]:
+    def _indexed_batches(self, length: int, start: Cursor, epochs: int | None, share: int, of: int) -> Generator[Batch]:
         turns = itertools.cycle(range(of))
         for epoch, served in _epoch_starts(start, epochs):
             order = np.arange(length)
@@ -126,7 +126,7 @@ class Loader:
         with seeded_host(seed):
             return self._data[number]
 
-    def _stream_batches(self, start: Cursor, epochs: int | None) -> Iterator[Batch]:
+    def _stream_batches(self, start: Cursor, epochs: int | None) -> Generator[Batch]:
         for epoch, served in _epoch_starts(start, epochs):
             stream, first = self._stream_rows(served), served.row
             # One row of look-ahead tells whether a batch is its epoch's last.

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
@@ -23,7 +23,7 @@ import torch
 from lean_trainer.errors import TrainingError, UsageError
 
 
-def read_ahead(readers: Sequence[Callable[[], Iterator[Any]]]) -> Iterator[Any]:
+def read_ahead(readers: Sequence[Callable[[], Iterator[Any]]]) -> Generator[Any]:
     """An item from each reader in turn, until one of them ends. Each runs in a process of its own."""
     context = multiprocessing.get_context("fork")
     with ExitStack() as cleanup:

@@ -44,7 +44,7 @@ def split_texts(config: Config) -> tuple[Any, list[Any]]:
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    options = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
+    options: dict[str, Any] = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
     tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
     shape = load_config(config.model, **options) if config.model else builtin.small_gpt2_config(tokenizer)
     length = min(config.max_length, getattr(shape, "max_position_embeddings", config.max_length))

@@ -41,7 +41,7 @@ class ExactMatchTrainer(Trainer):
 
 def main(config: Config, strategy: Strategy) -> None:
     warnings.filterwarnings("ignore", "Version v4.12.0")  # EncoderDecoderModel says so at every run
-    options = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
+    options: dict[str, Any] = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
     tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
     train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize_pairs, builtin.spelling_pairs)
     if config.dry_run:

@@ -1,6 +1,7 @@
 """Chat fine-tuning, with loss on the assistant's turns only. With no flags, a small Qwen3 learns spelling, offline."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lean_trainer import Strategy, Trainer, UsageError, builtin, load_model, load_tokenizer
 from lean_trainer.data import tokenize_rows
@@ -16,7 +17,7 @@ class Config(RecipeConfig):
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    options = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
+    options: dict[str, Any] = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
     tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
     train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize_rows, builtin.spelling_chats)
     if config.dry_run:
