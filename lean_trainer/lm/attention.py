@@ -110,7 +110,14 @@ def _variable_length(pack: Pack, query: Tensor, key: Tensor, value: Tensor, opti
     lengths = max(pack.query_lengths), max(pack.key_lengths)
     window = (options.window - 1 if options.window else -1, 0)
     output = varlen_attn(
-        query.contiguous(), key, value, *pack.offsets, *lengths, scale=options.scale, window_size=window
+        query.contiguous(),
+        key,
+        value,
+        pack.offsets[0],
+        pack.offsets[1],
+        *lengths,
+        scale=options.scale,
+        window_size=window,
     )
     assert isinstance(output, Tensor)
     return output

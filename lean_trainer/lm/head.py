@@ -110,7 +110,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         return -values[:, 0].sum()[None] if summed else values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.fused:
             gradients, ctx.gradients = ctx.gradients, None
             return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None

@@ -61,7 +61,8 @@ def _obstacle_in_config(model: Any) -> str | None:
 
 def _check_head(model: Any, rule: LogitRule, ids: Tensor) -> tuple[bool, bool]:
     """Whether the logits are `rule(head(hidden))`, and whether the loss is their cross-entropy."""
-    head, seen = model.get_output_embeddings(), {}
+    head = model.get_output_embeddings()
+    seen: dict[str, Tensor] = {}
 
     def replace_output(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         # Values large enough to show a soft cap, which an untrained head's would not.

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lean_trainer import Strategy, UsageError, builtin, load_model, load_tokenizer
 from lean_trainer.data import prompt_rows, read_rows
@@ -63,9 +64,8 @@ def real_job(config: Config, strategy: Strategy) -> GRPOTrainer:
     else:
         kept = len(train) - min(config.eval_rows, len(train) // 10)
         train, held_out = train.take(kept), train.skip(kept) if kept < len(train) else None
-    options = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
+    options: dict[str, Any] = {"strategy": strategy, "trust_remote_code": config.trust_remote_code}
     model = add_lora(load_model(str(config.model), **options), config.lora_rank, seed=config.seed)
-    rewards = [answer_reward, format_reward]
     config = config.filled(strategy, lr=2e-5 if config.lora_rank else 2e-6, batch_size=8, eval_every=50)
     config = replace(config, reward_weights=config.reward_weights or (1.0, 0.2))
     tokenizer = load_tokenizer(str(config.model), **options)
@@ -73,7 +73,7 @@ def real_job(config: Config, strategy: Strategy) -> GRPOTrainer:
         model,
         config,
         tokenizer=tokenizer,
-        rewards=rewards,
+        rewards=[answer_reward, format_reward],
         train_data=train,
         eval_data=held_out or None,
         strategy=strategy,

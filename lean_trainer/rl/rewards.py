@@ -52,7 +52,9 @@ class Rewards:
         """Score completion i of rows[i]. A chat's completion is passed as a list of one message."""
         if not rows:
             return []
-        arguments = {column: [row.get(column) for row in rows] for column in {c: None for row in rows for c in row}}
+        arguments: dict[str, list[Any]] = {
+            column: [row.get(column) for row in rows] for column in {c: None for row in rows for c in row}
+        }
         prompts = arguments.pop("prompt")
         chats = [
             t if isinstance(p, str) else [{"role": "assistant", "content": t}]

@@ -53,7 +53,7 @@ class FSDP2CP(DTensorStrategy):
         def attach(module: nn.Module, inputs: Any) -> None:
             for path, name in names.items():
                 if (whole := module.get_parameter(path)).requires_grad:
-                    whole.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))  # type: ignore[misc]
+                    whole.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(attach)
