@@ -106,7 +106,8 @@ class Trainer:
             stack.enter_context(self.reporter.running(self.progress.step, self._total, asdict(config) | self._settings))
             stack.callback(setattr, self, "_fitting", False)
             self._fitting = True
-            if self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal):
+            batches: Any = loader.batches(self.progress.cursor, epochs)  # a generator: closing it ends its workers
+            if self._loop(stack.enter_context(closing(batches)), signal):
                 self._finish()
             if self.strategy.agree(bool(signal)):
                 self._save()

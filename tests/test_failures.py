@@ -161,13 +161,13 @@ def wait_until(condition):
 class Job:
     """`lean-train` on two ranks, each with a data worker."""
 
-    def __init__(self, folder, fault, *more, launcher=()):
+    def __init__(self, folder, fault, *more, launcher=("-m",)):
         self.folder, self.log = folder / "run", folder / "screen"
         arguments = [*flags(self.folder, fault), "--strategy=fsdp2", "--device=cpu", "--workers=1", *more]
         environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *launcher, "-m", "lean_trainer.cli", *arguments, "--nproc=2"],
+                [sys.executable, *launcher, "lean_trainer.cli", *arguments, "--nproc=2"],
                 stdout=log,
                 stderr=log,
                 env=environment,
@@ -288,7 +288,9 @@ def test_a_killed_rank_means_a_resumed_run(start):
 def test_a_killed_rank_under_the_users_own_torchrun(start):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--rdzv-backend=c10d"]
     job = start(
-        "SIGKILL", "--save-every=2", launcher=[*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        "SIGKILL",
+        "--save-every=2",
+        launcher=[*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "--"],
     )
     assert "Resuming from step 2" in job.end(0)
     assert_finished_as_if_unbroken(job.folder)
