@@ -63,6 +63,7 @@ def hf_trainer(model_folder: Path, output: Path, ranks: int) -> Spans:
             spans["save"] = timed(lambda: save(*args, **kwargs))
 
     options = {"use_cpu": True, "max_steps": 1, "save_steps": 1, "per_device_train_batch_size": 1, "report_to": "none"}
+    options["save_only_model"] = ranks > 1  # it refuses to save the optimizer of a model that is loaded sharded
     arguments = transformers.TrainingArguments(output_dir=str(output), optim="adamw_torch_fused", **options)
     # On a CPU, `fsdp=True` would run DDP.
     sharding = {"distributed_config": DistributedConfig(fsdp_size=ranks)} if ranks > 1 else {}
@@ -160,7 +161,8 @@ def main() -> None:
             size = make_model(millions, scratch / "model")
             for ranks, layout in ((1, "1 process"), (2, "FSDP2, 2 ranks")):
                 for entrant in ENTRANTS:
-                    cells = [f"{size:.3g}M", layout, entrant, *measure(entrant, scratch / "model", ranks, scratch)]
+                    title = entrant + ", weights only" * (entrant == "HF Trainer" and ranks > 1)
+                    cells = [f"{size:.3g}M", layout, title, *measure(entrant, scratch / "model", ranks, scratch)]
                     print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -106,8 +106,7 @@ class Trainer:
             stack.enter_context(self.reporter.running(self.progress.step, self._total, asdict(config) | self._settings))
             stack.callback(setattr, self, "_fitting", False)
             self._fitting = True
-            batches: Any = loader.batches(self.progress.cursor, epochs)  # a generator: closing it ends its workers
-            if self._loop(stack.enter_context(closing(batches)), signal):
+            if self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal):
                 self._finish()
             if self.strategy.agree(bool(signal)):
                 self._save()
