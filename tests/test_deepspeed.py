@@ -253,7 +253,7 @@ def test_ranks_on_different_branches_agree_or_stop():
 
 
 def clipping_left_out():
-    rows = branch_rows(1, 1)
+    rows = branch_rows(10, 10)
     for limit in (0.1, None):
         learner = Learner(Branches(), strategy=zero("2"), optimizer=torch.optim.SGD, max_grad_norm=limit)
         before = masters(learner)
@@ -288,16 +288,19 @@ def test_lora(layout, tmp_path):
     assert_close(weights(peft.PeftModel.from_pretrained(adapted().unload(), tmp_path / "adapter")), weights(model))
 
 
-def other_architecture(kind):
-    learner, model = Learner(decoder(kind), strategy=zero("3"), optimizer=sgd), decoder(kind)
+def other_architecture(kind, layout):
+    learner, model = Learner(decoder(kind), strategy=zero(layout), optimizer=sgd), decoder(kind)
     assert_close(train(learner, batches_of(ROWS, 8)), plain_train(model, batches_of(ROWS, 8), sgd)[1])
     assert_close(masters(learner), weights(model))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "qwen3_moe", "lfm2", "mamba"])
-def test_other_architectures_under_stage_3(kind):
-    run_ranks(2, other_architecture, kind)
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [*((kind, "3") for kind in ("gpt2", "qwen3_moe", "lfm2", "mamba")), ("gemma2", "2-tp"), ("qwen3_moe", "2-tp")],
+)
+def test_other_architectures(kind, layout):
+    run_ranks(2, other_architecture, kind, layout)
 
 
 def load_in_blocks(folder):
@@ -337,7 +340,6 @@ def refusals():
     refused("can't cut LoRA", adapted(), zero("2-tp"))
     refused(r"num_key_value_heads \(1\)", decoder(num_key_value_heads=1), zero("2-tp"))
     refused("GPT2LMHeadModel has none", decoder("gpt2"), zero("2-tp"))
-    refused("doesn't support the style", decoder("qwen3_moe"), zero("2-tp"))
     refused("update of Adafactor", Branches(), zero("1"), optimizer=torch.optim.Adafactor)
     stated = DeepSpeedZeRO(config={"optimizer": {"type": "AdamW"}}, device="cpu")
     refused(r"\(SGD\) contradicts 'adamw'", Branches(), stated, optimizer=sgd)
@@ -348,6 +350,12 @@ def refusals():
     train(learner, [branch_rows(1, 1)])  # stage 0 flattens nothing
     plain_train(model, [branch_rows(1, 1)], torch.optim.Adafactor, loss=branch_loss)
     assert_close(masters(learner), dict(model.state_dict()))
+
+    # Last, since an AutoTP engine's groups stay for good.
+    for style, message in (("packed_colwise", "the style 'packed_colwise'"), ("colwise", "divide dimension 0")):
+        model = decoder(hidden_size=31)
+        model.config.base_model_tp_plan = {"layers.*.mlp.down_proj": style}
+        refused(message, model, zero("2-tp"))
 
 
 def test_refusals():

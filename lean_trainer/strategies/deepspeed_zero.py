@@ -55,7 +55,8 @@ class DeepSpeedZeRO(Strategy):
     ) -> None:
         deepspeed = engines.import_deepspeed(self.device)
         if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
-            raise UsageError(f"DeepSpeed doesn't support fp16 on this {self.device.type.upper()}. Use bf16 or fp32.")
+            where = " in its config" if "precision" in self.config.stated else ""
+            raise UsageError(f"DeepSpeed doesn't support fp16 on this {self.device.type.upper()}. Use bf16{where}.")
         if self.is_main:
             self.config.warn_once(fp16=dtype == torch.float16)
         self.describe(objective, dtype, max_grad_norm)
@@ -126,6 +127,9 @@ class DeepSpeedZeRO(Strategy):
             for dim, size in enumerate(self.weight_specs[name].shape)
             if parameter.shape[dim] != size
         }
+        for name, dim in self.cuts.items():
+            if self.weight_specs[name].shape[dim] % self.tp:
+                raise UsageError(f"tp={self.tp} doesn't divide dimension {dim} of {name}. Change tp, or use stage 3.")
         find = private.pieces_of_sub_groups if self.stage == 3 else private.pieces_of_flat_partition
         found = find(self.engine.optimizer, rank) if self.stage and trained else ()
         self.pieces = {names[parameter]: piece for parameter, piece in found}
