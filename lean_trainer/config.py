@@ -64,7 +64,7 @@ class TrainConfig:
     """Processes per rank that read rows ahead."""
 
     eval_every: int | None = None
-    """Evaluate before the first step and every so many steps. There is always an evaluation at the end."""
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     save_every: int | None = 500
     """Write a checkpoint every so many steps, at the end, and on a signal. Unset: on a signal only."""
     keep_last: int = 2

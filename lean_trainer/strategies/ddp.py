@@ -1,6 +1,5 @@
 """A whole model on every rank, with gradients averaged once per `forward_backward`."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -24,11 +23,13 @@ class DDP(Strategy):
             dist.broadcast(tensor.detach(), src=0)
         if not self.trainable():
             return objective
-        # Ranks may take different branches. Buffers stay per rank, so that a forward pass is no collective.
-        return DistributedDataParallel(objective, init_sync=False, broadcast_buffers=False, find_unused_parameters=True)
+        # Ranks may take different branches, so DDP has to look for unused parameters. It warns if it finds none.
+        objective.never_used = nn.Parameter(torch.zeros(1, device=self.device))
+        wrapped = DistributedDataParallel(objective, init_sync=False, find_unused_parameters=True)
+        wrapped.broadcast_buffers = False  # a forward pass is then no collective
+        return wrapped
 
     def forward(self, inputs: Sequence[Any], request: Any, *, last: bool) -> list[Any]:
         wait = not last and isinstance(self.module, DistributedDataParallel)
-        with self.module.no_sync() if wait else nullcontext(), warnings.catch_warnings():  # type: ignore[operator]
-            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        with self.module.no_sync() if wait else nullcontext():  # type: ignore[operator]
             return super().forward(inputs, request, last=last)
