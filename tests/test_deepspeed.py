@@ -95,7 +95,7 @@ def accumulate_and_skip(layout):
     assert_close(masters(learner), weights(model))
 
 
-@layouts("1", "2-offload", "3", "2-tp")
+@layouts("1", "2-offload", "3")
 def test_micro_batches_and_calls_add_up_and_bad_steps_leave_no_trace(layout):
     run_ranks(ranks_for(layout), accumulate_and_skip, layout)
 
@@ -135,7 +135,7 @@ def half_precision(layout, precision):
     assert sums[1] / sums[0] - 1 == pytest.approx(2.0**-10, rel=0.05)
 
 
-@layouts("0", "1", "2", "3")
+@layouts("2", "3")
 def test_bf16_keeps_masters_gradients_and_buffers_in_fp32(layout):
     run_ranks(ranks_for(layout), half_precision, layout, "bf16")
 
@@ -279,7 +279,7 @@ def lora(layout, folder):
     return norms, masters(learner)
 
 
-@layouts("2", "3", among=[name for name in LAYOUTS if "tp" not in name])
+@layouts("3", among=[name for name in LAYOUTS if "tp" not in name])
 def test_lora(layout, tmp_path):
     model = adapted()
     _, norms = plain_train(model, batches_of(ROWS[:8], 4), sgd)

@@ -73,7 +73,7 @@ class DeepSpeedZeRO(Strategy):
 
         self.used = used = set[str]()
         for name, parameter in trained.items():
-            parameter.register_post_accumulate_grad_hook(lambda _, name=name: used.add(name))  # type: ignore[misc]
+            parameter.register_post_accumulate_grad_hook(lambda _, name=name: used.add(name))
         self.optimizer = optimizer(list(self.trained.items())) if optimizer else None
         if self.optimizer is not None:
             self.config.require_agreement(self.optimizer)
