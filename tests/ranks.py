@@ -8,6 +8,8 @@ import time
 import traceback
 from pathlib import Path
 
+# Python 3.11's fork server ignores sys.path, and skips a preload that it can't find.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["preload"])
 

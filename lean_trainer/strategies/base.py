@@ -242,7 +242,7 @@ class Strategy:
             if kind != "model" and (parameter := self.trained.get(name)) in position:
                 value = tensors[path]
                 if value.ndim:
-                    value = self.share_of(name, value).to(self.device, memory_format=torch.contiguous_format, copy=True)
+                    value = self.share_of(name, value).to(self.trained[name].device, copy=True).contiguous()
                 entry = state.setdefault(position[parameter], {})
                 entry[key] = value.item() if kind == "number" else value if value.ndim else value.clone()
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
