@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lean_trainer.allocator import keep_freed_memory
 from lean_trainer.checkpoint.run import RunFolder
 from lean_trainer.config import TrainConfig
 from lean_trainer.data.loader import Batch, Cursor, Loader
@@ -98,6 +99,8 @@ class Trainer:
         self._total = self._total_steps(loader, epochs)
         self._stopping = False
         self._settings = self._learning_settings(loader) if self.folder else {}
+        if self.strategy.device.type == "cpu":
+            keep_freed_memory()
         with ExitStack() as stack:
             if self.folder:
                 stack.enter_context(self.folder.claimed())
@@ -211,7 +214,8 @@ class Trainer:
             total, weight = total + result["loss"] * result["weight"], weight + result["weight"]
             if self.metrics:
                 batch_rows, batch_predictions = gather_predictions(batch, self.learner, None, with_rows=True)
-                seen, predictions = seen + batch_rows, predictions + batch_predictions
+                seen += batch_rows
+                predictions += batch_predictions
         if not weight:
             raise UsageError("No row of the evaluation data has a target. Are all labels -100?")
         results = self.metrics(predictions, seen) if self.metrics else {}

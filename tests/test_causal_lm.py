@@ -40,6 +40,7 @@ def small_chunks(monkeypatch):
 @pytest.mark.parametrize("kind", [*PACKED, "lfm2", "mamba"])
 def test_logprobs_and_gradients_equal_the_models_own(kind, caplog):
     model, reference, rows = decoder(kind), decoder(kind), token_rows(7, longest=40)
+    rows += [{"input_ids": [3, 4, 5, 6, 7, n, 9, 10]} for n in range(4)]  # segments of one shape
     rows += [rows[0], {"input_ids": rows[0]["input_ids"][:6]}, {"input_ids": [5, 6], "labels": [-100, -100]}]
     learner = Learner(model, optimizer=sgd, micro_batch_tokens=90)
     assert learner.objective.packed == (kind in PACKED)
@@ -158,3 +159,22 @@ def test_packs_hold_each_row_once_within_their_limits(rows, budget, most, share,
         for index, place in zip(group, places, strict=True):
             assert pack.input_ids[place].tolist() == rows[index].tolist()
             assert pack.position_ids[place].tolist() == list(range(len(place)))
+
+
+@pytest.mark.parametrize("key_bias", [0.0, 300.0])
+def test_short_bf16_attention_is_as_exact_as_its_type_allows(key_bias):
+    pack, _ = build_pack(
+        [np.arange(40), np.array([*range(25), 0, 0, 0]), np.arange(7, 20), np.arange(8, 21)], share=True
+    )
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, upstream = (torch.randn(69, heads, 16, generator=generator) for heads in (6, 2, 2, 6))
+
+    def results(dtype):
+        inputs = [t.bfloat16().to(dtype).requires_grad_() for t in (query, key + key_bias, value)]
+        output = attention.packed_attention(pack, *inputs, attention.Options(0.25), kernel=False)
+        return output, *torch.autograd.grad(output, inputs, upstream.to(dtype))
+
+    errors = [(a - b).norm() / b.norm() for a, b in zip(results(torch.bfloat16), results(torch.float32), strict=True)]
+    if key_bias:  # it magnifies the rounding of the query's gradient, in SDPA too
+        del errors[1]
+    assert max(errors) < 0.01

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lean_trainer.lm.packing import Pack, build_pack
+from lean_trainer.lm.short_attention import MAX_SCORES, ShortAttention
 
 ATTENTION_NAME = "lean_trainer"
 logger = logging.getLogger("lean_trainer")
@@ -65,22 +67,31 @@ def packed_attention(
     dim = query.shape[-1]
     if kernel and not options.dropout and not options.softcap and dim == value.shape[-1] <= 256 and dim % 8 == 0:
         return _variable_length(pack, query, key, value, options)
-    segments = zip(
-        query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
-    )
-    return torch.cat([_one_segment(*segment, options) for segment in segments])
+    # Neighbouring segments of one shape go as a batch.
+    runs = [(len(list(run)), *shape) for shape, run in groupby(zip(pack.query_lengths, pack.key_lengths, strict=True))]
+    query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
+    batches = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
+    outputs = [
+        _segments(*(t.unflatten(0, (run[0], -1)).transpose(1, 2) for t in tensors), options=options)
+        for run, *tensors in batches
+    ]
+    return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
 
 
-def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    own, reused = len(query), len(key) - len(query)
-    windowed = options.window is not None and options.window < len(key)
+def _segments(query: Tensor, key: Tensor, value: Tensor, *, options: Options) -> Tensor:
+    """Causal attention on [segments, heads, tokens, dim], where the queries are the last of the keys' tokens."""
+    own, reused = query.shape[2], key.shape[2] - query.shape[2]
+    windowed = options.window is not None and options.window < key.shape[2]
+    short = query.is_cpu and query.dtype == torch.bfloat16 and own * key.shape[2] <= MAX_SCORES
+    if short and not (windowed or options.softcap or options.dropout):
+        bias = torch.full((own, key.shape[2]), -torch.inf).triu_(reused + 1)
+        return ShortAttention.apply(query, key, value, bias, options.scale)
     mask = None
     if windowed or options.softcap or reused > own // 4:
-        mask = torch.ones(own, len(key), dtype=torch.bool, device=query.device).tril(reused)
+        mask = torch.ones(own, key.shape[2], dtype=torch.bool, device=query.device).tril(reused)
         mask = mask.triu(reused - options.window + 1) if options.window else mask
     elif reused:  # a few idle queries cost less than a dense mask
-        query = F.pad(query, (0, 0, 0, 0, reused, 0))
-    query, key, value = (t.transpose(0, 1)[None] for t in (query, key, value))
+        query = F.pad(query, (0, 0, reused, 0))
     if options.softcap:
         output = _soft_capped(query, key, value, mask, options)
     else:
@@ -89,7 +100,7 @@ def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
         output = F.scaled_dot_product_attention(
             query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=True
         )
-    return output[0].transpose(0, 1)[-own:]
+    return output[:, :, -own:]
 
 
 def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:

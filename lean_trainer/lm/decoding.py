@@ -21,8 +21,7 @@ class Decoder:
         self.backbone, self.prompts, self.device = backbone, prompts, weight.device
         self.group_size, self.steps, self.step = group_size, steps, 0
         self.kernel = kernel_works(weight.device, weight.dtype)
-        # A CPU multiplies slices of an fp32 cache where they lie, but copies half-precision ones first.
-        self.dtype = weight.dtype if weight.is_cuda else torch.float32
+        self.dtype = torch.float32  # of the cache: in half precision, large attention scores would be too coarse
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
         self.width = max(map(len, prompts))
         self.rows = torch.arange(len(prompts) * group_size, device=self.device)
