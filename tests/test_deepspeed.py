@@ -365,5 +365,5 @@ def test_refusals():
 def test_a_missing_deepspeed_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     monkeypatch.setattr("os.environ", {})
-    with pytest.raises(UsageError, match=r"lean-trainer\[deepspeed\]"):
+    with pytest.raises(UsageError, match="`deepspeed` extra"):
         DeepSpeedZeRO(device="cpu")

@@ -56,6 +56,7 @@ def run(arguments: list[str]) -> None:
 
 
 def run_recipe(name: str, flags: list[str]) -> None:
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")  # read when datasets is imported
     recipe = recipe_files.load(name)
     both = tuple[Annotated[recipe.Config, tyro.conf.arg(name="")], Annotated[Layout, tyro.conf.arg(name="")]]  # type: ignore[name-defined]
     config, layout = tyro.cli(both, args=flags, prog=f"lean-train {name}", description=recipe.__doc__)

@@ -135,6 +135,7 @@ def _variable_length(pack: Pack, query: Tensor, key: Tensor, value: Tensor, opti
 
 
 @cache
+@torch.inference_mode(False)  # the sampler asks too
 def kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the CUDA kernel runs here, and gives the portable path's outputs and gradients."""
     if device.type != "cuda" or dtype == torch.float32:

@@ -87,7 +87,8 @@ def built_in_job(config: Config, strategy: Strategy) -> GRPOTrainer:
     model = add_lora(builtin.small_qwen3(tokenizer, config.seed), config.lora_rank, seed=config.seed)
     train, held_out = builtin.reversal_task()
     config = config.filled(strategy, lr=1e-3, batch_size=32, eval_every=50, max_steps=None if config.epochs else 300)
-    config = replace(config, max_new_tokens=min(config.max_new_tokens, 4))
+    if config.max_new_tokens == Config.max_new_tokens:
+        config = replace(config, max_new_tokens=4)
     rewards = [builtin.digits_right]
     return GRPOTrainer(
         model, config, tokenizer=tokenizer, rewards=rewards, train_data=train, eval_data=held_out, strategy=strategy

@@ -24,7 +24,7 @@ def import_deepspeed(device: torch.device) -> Any:
     try:
         import deepspeed
     except ModuleNotFoundError as error:
-        raise UsageError(f"DeepSpeedZeRO needs DeepSpeed ({error}): pip install 'lean-trainer[deepspeed]'") from None
+        raise UsageError(f"DeepSpeedZeRO needs DeepSpeed ({error}). Install the `deepspeed` extra.") from None
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
     need_no_compiler()
