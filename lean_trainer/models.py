@@ -33,6 +33,11 @@ def is_decoder(model: nn.Module) -> bool:
     return is_transformers(model) and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
 
+def takes_half_weights(model: nn.Module) -> bool:
+    """Other modules than transformers' may not, and BatchNorm's weights must match its fp32 statistics."""
+    return is_transformers(model) and not any(hasattr(module, "running_mean") for module in model.modules())
+
+
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers by name, a tied one under its first name only."""
     tensors: dict[str, Tensor] = dict(model.named_parameters())

@@ -82,7 +82,7 @@ def test_any_strategy_to_any_other(tmp_path, legs):
 
 def with_dropout(layout, folder):
     def run(name, signal_at=None):
-        model = decoder("gpt2", resid_pdrop=0.2, embd_pdrop=0.2) if layout != "dp2" else decoder("gpt2")
+        model = decoder("gpt2", resid_pdrop=0.2, embd_pdrop=0.2)
         return fit(language_model(folder / name, layout, model=model, eval_every=5), signal_at)
 
     run("unbroken")

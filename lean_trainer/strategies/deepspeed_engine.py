@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lean_trainer.errors import TrainingError, UsageError
-from lean_trainer.models import find_blocks, is_decoder, is_peft, is_transformers, without_peft
+from lean_trainer.models import find_blocks, is_decoder, without_peft
 from lean_trainer.strategies.deepspeed_private import need_no_compiler
+from lean_trainer.strategies.shards import tensor_parallel_plan
 
 AUTOTP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "replicated_with_grad_allreduce", "embedding_rowwise"}
 
@@ -75,11 +76,6 @@ class Relay(torch.optim.Optimizer):
             self.pending.pop()()
 
 
-def takes_half_weights(model: nn.Module) -> bool:
-    """Other modules than transformers' may not, and BatchNorm's weights must match its fp32 statistics."""
-    return is_transformers(model) and not any(hasattr(module, "running_mean") for module in model.modules())
-
-
 def may_branch(model: nn.Module) -> bool:
     """False for a stock decoder with no layer drop and no list of experts: it runs the same modules on any input."""
     decoder = without_peft(model)
@@ -106,13 +102,6 @@ class SamePath:
 
 
 def require_autotp(model: nn.Module, tp: int) -> None:
-    title, config = type(model).__name__, getattr(model, "config", None)
-    if is_peft(model):
-        raise UsageError("AutoTP can't cut LoRA layers. Drop tp: LoRA works in every ZeRO stage.")
-    if not is_transformers(model) or not (plan := getattr(config, "base_model_tp_plan", None)):
-        raise UsageError(f"AutoTP needs the config's base_model_tp_plan, and {title} has none. Use stage 3, not tp.")
-    if unknown := sorted(set(plan.values()) - AUTOTP_STYLES):
+    if unknown := sorted(set(tensor_parallel_plan(model, tp).values()) - AUTOTP_STYLES):
+        title = type(model).__name__
         raise UsageError(f"AutoTP doesn't support the style '{unknown[0]}' in {title}'s plan. Use stage 3, not tp.")
-    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-        if isinstance(count := getattr(config, key, None), int) and count % tp:
-            raise UsageError(f"tp={tp} doesn't divide the model's {key} ({count}). Change tp, or use stage 3.")

@@ -16,13 +16,13 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models import find_blocks
+from lean_trainer.models import find_blocks, takes_half_weights
 from lean_trainer.strategies import deepspeed_engine as engines
 from lean_trainer.strategies import deepspeed_private as private
 from lean_trainer.strategies.base import OptimizerFactory, StepResult, Strategy
 from lean_trainer.strategies.deepspeed_config import Source, ZeroConfig
-from lean_trainer.strategies.elementwise import require_elementwise
 from lean_trainer.strategies.loss_scale import LossScale
+from lean_trainer.strategies.shards import from_main, global_norm, require_elementwise, used_anywhere
 
 SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # what torch's optimizers keep per parameter, not per element
 
@@ -69,7 +69,7 @@ class DeepSpeedZeRO(Strategy):
         self._start_engine(deepspeed, objective, list(trained.values()))
         self._find_layout(trained)
         for name in self.parameters:  # the engine made its masters from rounded weights
-            self._set_weight(name, self._from_main(originals.pop(name)))
+            self._set_weight(name, from_main(originals.pop(name), self.device))
 
         self.used = used = set[str]()
         for name, parameter in trained.items():
@@ -84,7 +84,7 @@ class DeepSpeedZeRO(Strategy):
 
     def _start_engine(self, deepspeed: Any, objective: nn.Module, trained: list[nn.Parameter]) -> None:
         # Stage 0 can't accumulate the gradients of half weights in fp32, so it computes under autocast alone.
-        weights = self.dtype if self.config.stage and engines.takes_half_weights(self.model) else torch.float32
+        weights = self.dtype if self.config.stage and takes_half_weights(self.model) else torch.float32
         zero = self.config.zero_section([p.shape for p in self.parameters.values()]) if self.stage else {}
         config = engines.engine_config(zero, stage=self.stage, tp=self.tp, weights=weights)
         # Under stage 3, autocast's cache would keep a whole copy of every weight.
@@ -93,7 +93,7 @@ class DeepSpeedZeRO(Strategy):
             objective, partial(torch.autocast, self.device.type, self.dtype if mixed else None, mixed, cache)
         )
         for buffer in root.buffers():
-            buffer.data = self._from_main(buffer)
+            buffer.data = from_main(buffer, self.device)
         waiting = set(root.parameters())
         for unit in (*find_blocks(self.model), root):
             for parameter in waiting.intersection(unit.parameters()):
@@ -111,12 +111,6 @@ class DeepSpeedZeRO(Strategy):
         if self.stage > 1 and self.data_parallel_size > 1 and engines.may_branch(self.model):
             self.same_path = engines.SamePath(self.stage)
             private.announce_collectives(self.engine.optimizer, self.stage, self.same_path)
-
-    def _from_main(self, tensor: Tensor) -> Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        tensor = tensor.to(self.device, dtype, memory_format=torch.contiguous_format, copy=True)
-        dist.broadcast(tensor, src=0)
-        return tensor
 
     def _find_layout(self, trained: dict[str, nn.Parameter]) -> None:
         """AutoTP cuts a weight along one dimension. ZeRO then flattens it, and gives each rank a span."""
@@ -178,22 +172,16 @@ class DeepSpeedZeRO(Strategy):
     def gradient_norm(self) -> float:
         if self.overflow:
             return math.nan
-        users = torch.tensor([name in self.used for name in self.trained], dtype=torch.float32, device=self.device)
-        dist.all_reduce(users)
-        copies: dict[int, list[Tensor]] = {}  # gradients, by the number of ranks that hold the same elements
-        for (name, share), used in zip(self.trained.items(), users.tolist(), strict=True):
-            if not used:
+        used = set(used_anywhere(self.trained, self.used, self.device))
+        for name, share in self.trained.items():
+            if name not in used:
                 share.grad = None
             elif self.stage:
                 share.grad = self._shaped(name, self.pieces[name].gradient())
-            if share.grad is not None and share.numel():
-                count = (1 if self.stage else self.data_parallel_size) * (1 if name in self.cuts else self.tp)
-                copies.setdefault(count, []).append(share.grad)
-        total = torch.zeros((), device=self.device)
-        for count, gradients in copies.items():
-            total += nn.utils.get_total_norm(gradients).to(self.device) ** 2 / count
-        dist.all_reduce(total)
-        return total.sqrt().item()
+        gradients = {name: share.grad for name, share in self.trained.items() if share.grad is not None}
+        replicas = 1 if self.stage else self.data_parallel_size
+        copies = {name: replicas * (1 if name in self.cuts else self.tp) for name in gradients}
+        return global_norm(gradients, copies, self.device)
 
     # State
 

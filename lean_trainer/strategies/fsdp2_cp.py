@@ -11,9 +11,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models import find_blocks, is_transformers
+from lean_trainer.models import find_blocks, takes_half_weights
 from lean_trainer.strategies.base import Attend
-from lean_trainer.strategies.sharded import DTensorStrategy
+from lean_trainer.strategies.dtensor import DTensorStrategy
 from lean_trainer.strategies.ulysses import JoinTokens, ulysses
 
 
@@ -33,8 +33,7 @@ class FSDP2CP(DTensorStrategy):
     def wrap(self, objective: nn.Module) -> nn.Module:
         if scalars := [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]:
             raise UsageError(f"FSDP2 can't shard the scalar parameter '{scalars[0]}'. Give it shape (1,), or use DDP.")
-        # Inputs keep their type. Other modules than transformers' may not take half weights, so autocast serves them.
-        half = self.dtype if is_transformers(self.model) else None
+        half = self.dtype if takes_half_weights(self.model) else None  # or else autocast alone serves it
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
         self.used: set[str] = set()
         names = {parameter: name for name, parameter in self.model.named_parameters()}

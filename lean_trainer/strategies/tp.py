@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models import is_peft, is_transformers
+from lean_trainer.strategies.dtensor import DTensorStrategy
 from lean_trainer.strategies.ranks import launched_ranks
-from lean_trainer.strategies.sharded import DTensorStrategy
+from lean_trainer.strategies.shards import tensor_parallel_plan
 
 STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -49,15 +49,7 @@ class TP(DTensorStrategy):
 
     def _plan(self) -> dict[nn.Module, str]:
         model, title = self.model, type(self.model).__name__
-        if is_peft(model):
-            raise UsageError("TP can't cut LoRA layers. Use FSDP2CP, DeepSpeedZeRO or DDP.")
-        config = getattr(model, "config", None)
-        patterns = getattr(config, "base_model_tp_plan", None)
-        if not is_transformers(model) or not patterns:
-            raise UsageError(f"TP needs the config's base_model_tp_plan, and {title} has none. Use FSDP2CP.")
-        for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
-            if isinstance(count := getattr(config, key, None), int) and count % self.tp:
-                raise UsageError(f"tp={self.tp} doesn't divide the model's {key} ({count}). Change tp, or use FSDP2CP.")
+        patterns = tensor_parallel_plan(model, self.tp)
         plan = {}
         for name, module in model.base_model.named_modules():  # type: ignore[union-attr]
             style = next((style for pattern, style in patterns.items() if fnmatchcase(name, pattern)), None)
