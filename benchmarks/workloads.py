@@ -143,7 +143,7 @@ WORKLOADS = {
         model="main",
         load=Load(rows=4, group=8, new_tokens=128),
         steps=(1, 2),
-        entrants=[Entrant("lean", "ours:sample", quick=True), *GENERATE],
+        entrants=[Entrant("lean", "ours:sample", malloc=True, quick=True), *GENERATE],
         targets=[Target("lean", tuple(peer.name for peer in GENERATE), 1.7, 3)],
         same_losses=False,
     ),

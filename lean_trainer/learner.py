@@ -20,7 +20,7 @@ from lean_trainer.models import is_decoder, own_config, tune_blocks
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Limits, MicroBatch, Objective
 from lean_trainer.objectives.tokens import Tokens
-from lean_trainer.passes import Pass, model_mode
+from lean_trainer.passes import Pass, pass_modes
 from lean_trainer.strategies import SingleDevice, StepResult, Strategy
 from lean_trainer.strategies.base import OptimizerFactory
 
@@ -112,7 +112,7 @@ class Learner:
             raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
         request = self._request("logprobs" if loss else "loss", temperature, entropy and loss is not None)
         sums: dict[str, Any] = {}
-        with model_mode(self.model, strategy.device, training=self._dropout, grad=True):
+        with pass_modes(self.model, strategy.device, training=self._dropout, grad=True):
             walk = self._pass(rows, request)
             weight = {"tokens": walk.weight, "rows": walk.rows}[normalize] if isinstance(normalize, str) else normalize
             pending.normalize, pending.calls = normalize, pending.calls + 1
@@ -191,7 +191,7 @@ class Learner:
     def evaluate(self, rows: Sequence[Any]) -> dict[str, float]:
         """The global batch's mean `loss`, and its denominator, `weight`. No gradients are taken."""
         sums: dict[str, Any] = {}
-        with model_mode(self.model, self.strategy.device, training=False, grad=False):
+        with pass_modes(self.model, self.strategy.device, training=False, grad=False):
             walk = self._pass(rows, Request())
             for index in range(walk.rounds):
                 with walk.round(index) as outputs:
@@ -201,7 +201,7 @@ class Learner:
 
     def _predict(self, rows: Sequence[Any], request: Request) -> list[Tensor]:
         results = [torch.empty(0, 2) if request.at_targets else torch.empty(0)] * len(rows)
-        with model_mode(self.model, self.strategy.device, training=False, grad=False):
+        with pass_modes(self.model, self.strategy.device, training=False, grad=False):
             walk = self._pass(rows, request)
             for index in range(walk.rounds):
                 with walk.round(index) as outputs:

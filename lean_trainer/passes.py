@@ -49,14 +49,24 @@ class Pass:
 
 
 @contextmanager
-def model_mode(model: torch.nn.Module, device: torch.device, *, training: bool, grad: bool) -> Iterator[None]:
-    """Set the modes for a pass, and hand the model back in the mode it came in."""
+def module_mode(model: torch.nn.Module, *, training: bool) -> Iterator[None]:
+    """Hand the model back in the mode it came in. A switch costs transformers milliseconds, so none is made idly."""
     before = model.training
-    model.train(training)
+    if any(module.training != training for module in model.modules()):
+        model.train(training)
     try:
-        # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
-        with torch.set_grad_enabled(grad), torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
         if before != training:
             model.train(before)
+
+
+@contextmanager
+def pass_modes(model: torch.nn.Module, device: torch.device, *, training: bool, grad: bool) -> Iterator[None]:
+    # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
+    with (
+        module_mode(model, training=training),
+        torch.set_grad_enabled(grad),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield

@@ -21,6 +21,7 @@ from lean_trainer.models import is_decoder
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Collate, Objective
 from lean_trainer.optim import DEFAULT_LR, default_optimizer, learning_rate, needs_total
+from lean_trainer.passes import module_mode
 from lean_trainer.progress import Progress
 from lean_trainer.report import Reporter
 from lean_trainer.shares import check_rows, gather_predictions, own_rows
@@ -109,6 +110,7 @@ class Trainer:
             stack.enter_context(self.reporter.running(self.progress.step, self._total, asdict(config) | self._settings))
             stack.callback(setattr, self, "_fitting", False)
             self._fitting = True
+            stack.enter_context(module_mode(self.model, training=self.dropout))
             if self._loop(stack.enter_context(closing(loader.batches(self.progress.cursor, epochs))), signal):
                 self._finish()
             if self.strategy.agree(bool(signal)):

@@ -1,6 +1,6 @@
 """The keys and values of a batch that is being decoded: each prompt's once, and each completion's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -48,17 +48,17 @@ class Decoder:
     ) -> Tensor:
         owners, columns, places = where
         if self.layer == len(self.shared):
-            prompts, rows = len(self.prompts), len(self.rows)
-            self.shared.append(
-                [t.new_zeros(prompts, t.shape[1], self.width, t.shape[2], dtype=self.dtype) for t in (key, value)]
-            )
-            self.own.append(
-                [t.new_empty(rows, t.shape[1], self.steps, t.shape[2], dtype=self.dtype) for t in (key, value)]
-            )
+            self.shared.append(self._caches(torch.zeros, len(self.prompts), self.width, key, value))
+            self.own.append(self._caches(torch.empty, len(self.rows), self.steps, key, value))
         for cache, new in zip(self.shared[self.layer], (key, value), strict=True):
             cache[owners, :, columns] = new[places].to(self.dtype)
         self.layer += 1
         return packed_attention(pack, query, key, value, options, kernel=self.kernel)
+
+    def _caches(self, make: Callable[..., Tensor], rows: int, length: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Keys lie transposed in memory, as the product with the queries reads them."""
+        make = partial(make, rows, key.shape[1], dtype=self.dtype, device=self.device)
+        return [make(key.shape[2], length).mT, make(length, value.shape[2])]
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append one token to each row. Returns the rows' new hidden states."""

@@ -113,7 +113,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.fused:
             gradients, ctx.gradients = ctx.gradients, None
-            return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None
+            return *(None if gradient is None else gradient.float().mul_(upstream) for gradient in gradients), None
         hidden, weight, bias = ctx.saved_tensors
         with torch.autocast(hidden.device.type, enabled=False):
             return *_sweep(hidden, weight, bias, ctx.job, upstream, ctx.needs_input_grad)[1], None
@@ -122,7 +122,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 def _sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job, upstream: Tensor | None, needed: tuple[bool, ...]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Log-probabilities (and entropies), and given `upstream` the fp32 gradients of hidden, weight and bias."""
+    """Log-probabilities (and entropies), and given `upstream` the gradients of hidden, weight and bias."""
     weight, bias = _cast(hidden.dtype, weight, bias)
     values = hidden.new_empty(len(hidden), 1 + job.request.entropy, dtype=torch.float32)
     gradients: list[Tensor | None] = [None, None, None]
@@ -141,7 +141,7 @@ def _sweep(
         for slot in (1, 2):
             if needed[slot]:
                 part = raw.T @ chunk if slot == 1 else raw.sum(0, dtype=torch.float32)
-                gradients[slot] = part.float() if (total := gradients[slot]) is None else total.add_(part)
+                gradients[slot] = part if (total := gradients[slot]) is None else total.float().add_(part)
     if hidden_gradients:
         gradients[0] = torch.cat(hidden_gradients)
     return values, gradients
