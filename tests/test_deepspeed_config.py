@@ -157,6 +157,12 @@ def test_sizes_come_from_the_widest_half():
     assert zero == {"reduce_bucket_size": 2304, "prefetch_bucket_size": 2073, "param_persistence_threshold": 480}
 
 
+@pytest.mark.parametrize(("rows", "bucket"), [(1, 1000), (10**4, 5 * 10**6), (16 * 10**4, 10**7), (10**7, 5 * 10**8)])
+def test_an_unstated_bucket_is_a_small_part_of_the_model(rows, bucket):
+    zero = TwoRanks({"zero_optimization": {"stage": 3}}).config.zero_section([(rows, 1000)])
+    assert zero == {"reduce_bucket_size": bucket}
+
+
 def test_one_warning_names_the_keys_with_no_effect(caplog):
     extra = {"_comment": "", "wall_clock_breakdown": False, "wandb": {"enabled": True}, "gradient_cliping": 1}
     zero = {"stage": 1, "overlap_comm": True, "cpu_offload": True, "offload_param": {"device": "cpu"}}

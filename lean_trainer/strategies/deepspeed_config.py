@@ -220,9 +220,10 @@ class ZeroConfig:
         sizes = {"reduce_bucket_size": width**2, "prefetch_bucket_size": int(0.9 * width**2)}
         sizes["param_persistence_threshold"] = 10 * width
         zero = {name: size for name, size in sizes.items() if name in self.auto} | self.zero
-        # The engine allocates a whole bucket, however small the model.
+        # Every rank allocates a whole bucket in fp32, and the engine's default would hold all of a small model.
         total = sum(map(math.prod, shapes))
-        return zero | {"reduce_bucket_size": max(1, min(zero.get("reduce_bucket_size", 500_000_000), total))}
+        bucket = zero.get("reduce_bucket_size", min(max(total // 16, 5_000_000), 500_000_000))
+        return zero | {"reduce_bucket_size": max(1, min(bucket, total))}
 
 
 def _read(path: Path) -> Mapping[str, Any]:
