@@ -1,16 +1,79 @@
-"""The host allocator's part in the speed of training on a CPU."""
+"""Reusing host memory while training on a CPU. Faulting a buffer in costs many times more than writing to it."""
 
 import ctypes
+import math
 import platform
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+LARGE_BYTES = 2**25
+ALIGNMENT = 64  # as torch's own buffers
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse buffers, for the rest of the process. It would give them back, and fault them in again."""
+class _Pool:
+    """Blocks for large buffers. One is free again once the last tensor that uses it is gone."""
+
+    def __init__(self) -> None:
+        self.blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+        self.lock = threading.Lock()  # DP's replicas are threads
+
+    def lend(self, size: int) -> np.ndarray:
+        with self.lock:
+            fitting = [block for block, loan in self.blocks if loan() is None and len(block) >= size + ALIGNMENT]
+            if fitting:
+                chosen = min(fitting, key=len)
+                self.blocks = [(block, loan) for block, loan in self.blocks if block is not chosen]
+            else:  # the larger block can serve for the free ones too
+                self.blocks = [(block, loan) for block, loan in self.blocks if loan() is not None]
+                chosen = np.empty(size + ALIGNMENT, dtype=np.uint8)
+            start = -chosen.ctypes.data % ALIGNMENT
+            lent = chosen[start : start + size]
+            self.blocks.append((chosen, weakref.ref(lent)))
+            return lent
+
+
+_pools: list[_Pool] = []
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Pool large buffers within the block, and have glibc keep the others for the rest of the process."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(M_TOP_PAD, 2**28)
         # Larger buffers must not grow the heap: an aligned one seldom fits the hole that the last one left.
-        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
+    _pools.append(pool := _Pool())
+    try:
+        yield
+    finally:
+        _pools.remove(pool)
+
+
+def is_pooled(size: int, device: torch.device) -> bool:
+    return bool(_pools) and device.type == "cpu" and size >= LARGE_BYTES
+
+
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not is_pooled(size := math.prod(shape) * dtype.itemsize, device):
+        return torch.empty(shape, dtype=dtype, device=device)
+    # Not a view, which autograd wouldn't add to in place.
+    return torch.frombuffer(_pools[-1].lend(size), dtype=dtype).resize_(shape)
+
+
+def large_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else large_empty(tensor.shape, dtype, tensor.device).copy_(tensor)
+
+
+def large_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A matrix product that autograd doesn't follow."""
+    out = large_empty((len(left), right.shape[1]), left.dtype, left.device)
+    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)

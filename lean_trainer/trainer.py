@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lean_trainer.allocator import keep_freed_memory
+from lean_trainer.allocator import reusing_memory
 from lean_trainer.checkpoint.run import RunFolder
 from lean_trainer.config import TrainConfig
 from lean_trainer.data.loader import Batch, Cursor, Loader
@@ -100,9 +100,9 @@ class Trainer:
         self._total = self._total_steps(loader, epochs)
         self._stopping = False
         self._settings = self._learning_settings(loader) if self.folder else {}
-        if self.strategy.device.type == "cpu":
-            keep_freed_memory()
         with ExitStack() as stack:
+            if self.strategy.device.type == "cpu":
+                stack.enter_context(reusing_memory())
             if self.folder:
                 stack.enter_context(self.folder.claimed())
                 self._resume(self.folder, epochs)

@@ -1,6 +1,7 @@
 """Every strategy gives one plain PyTorch process's results. Each layout's ranks start once, and run every scenario."""
 
 from functools import cache
+from unittest import mock
 
 import pytest
 from helpers import (
@@ -21,7 +22,7 @@ from layouts import LAYOUTS
 from ranks import run_ranks
 from transformers import AutoModelForCausalLM
 
-from lean_trainer import Learner, TrainConfig, Trainer
+from lean_trainer import Learner, TrainConfig, Trainer, allocator
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 # Steps of 5, 5 and 1 rows: uneven shares, and in the last step ranks with none.
@@ -40,7 +41,8 @@ def train(strategy, run, folder):
     trainer = Trainer(
         decoder(kind), config, train_data=ROWS, strategy=strategy, optimizer=optimizer, callbacks=callbacks
     )
-    trainer.fit()
+    with mock.patch.object(allocator, "LARGE_BYTES", 1):  # a real vocabulary's buffers are pooled, so these are too
+        trainer.fit()
     trainer.export(folder / run)
     state = trainer.learner.optimizer.state.values()
     return {

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lean_trainer.allocator import large_cast, large_product
+
 IGNORE = -100
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 # On a CPU the fp32 passes over a chunk go in strips that stay in cache.
@@ -113,10 +115,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.fused:
             gradients, ctx.gradients = ctx.gradients, None
-            return *(None if gradient is None else gradient.float().mul_(upstream) for gradient in gradients), None
+            return *(None if each is None else _fp32(each).mul_(upstream) for each in gradients), None
         hidden, weight, bias = ctx.saved_tensors
         with torch.autocast(hidden.device.type, enabled=False):
-            return *_sweep(hidden, weight, bias, ctx.job, upstream, ctx.needs_input_grad)[1], None
+            gradients = _sweep(hidden, weight, bias, ctx.job, upstream, ctx.needs_input_grad)[1]
+        if gradients[1] is not None:  # autograd would cast it into a new buffer
+            gradients[1] = large_cast(gradients[1], weight.dtype)
+        return *gradients, None
 
 
 def _sweep(
@@ -130,7 +135,7 @@ def _sweep(
     chunk_rows, strip_rows = _rows(CHUNK_LOGITS, weight), _rows(STRIP_LOGITS, weight)
     for start in range(0, len(hidden), chunk_rows):
         chunk = hidden[start : start + chunk_rows]
-        raw = F.linear(chunk, weight, bias)
+        raw = large_product(chunk, weight.T, bias)
         for index, strip in enumerate(raw.split(strip_rows)):
             at = slice(start + index * strip_rows, start + index * strip_rows + len(strip))
             values[at] = _score(strip, job.labels[at], job, None if upstream is None else upstream[at])
@@ -140,8 +145,8 @@ def _sweep(
         hidden_gradients.append((raw @ weight).float())
         for slot in (1, 2):
             if needed[slot]:
-                part = raw.T @ chunk if slot == 1 else raw.sum(0, dtype=torch.float32)
-                gradients[slot] = part if (total := gradients[slot]) is None else total.float().add_(part)
+                part = large_product(raw.T, chunk) if slot == 1 else raw.sum(0, dtype=torch.float32)
+                gradients[slot] = part if (total := gradients[slot]) is None else _fp32(total).add_(_fp32(part))
     if hidden_gradients:
         gradients[0] = torch.cat(hidden_gradients)
     return values, gradients
@@ -164,7 +169,11 @@ def _score(raw: Tensor, labels: Tensor, job: _Job, upstream: Tensor | None) -> T
 
 
 def _cast(dtype: torch.dtype, weight: Any, bias: Any) -> tuple[Tensor, Tensor | None]:
-    return weight.to(dtype), None if bias is None else bias.to(dtype)
+    return large_cast(weight, dtype), None if bias is None else bias.to(dtype)
+
+
+def _fp32(gradient: Tensor) -> Tensor:
+    return large_cast(gradient, torch.float32)
 
 
 def _rows(budgets: dict[str, int], weight: Tensor) -> int:

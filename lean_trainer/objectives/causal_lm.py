@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.attention import kernel_works, packed_attention, run_backbone
+from lean_trainer.lm.embedding import pooled_gradient
 from lean_trainer.lm.head import IGNORE, Request, read_logits, run_head
 from lean_trainer.lm.packing import build_pack, plan_packs
 from lean_trainer.lm.probe import enable_packing
@@ -150,7 +151,8 @@ class CausalLM(Objective):
         if self.packed:
             decoder, pack, split = without_peft(self.model), inputs["pack"], self.strategy.split_tokens
             attend = self.strategy.wrap_attention(partial(packed_attention, pack, kernel=self.kernel))
-            hidden = run_backbone(decoder.base_model, split(pack.input_ids), split(pack.position_ids), attend)
+            with pooled_gradient(decoder.get_input_embeddings()):
+                hidden = run_backbone(decoder.base_model, split(pack.input_ids), split(pack.position_ids), attend)
             hidden = hidden.index_select(0, split(inputs["sources"]))
             values = run_head(decoder.get_output_embeddings(), self.rule, hidden, split(inputs["labels"]), request)
             values = self.strategy.join_tokens(values)
