@@ -103,11 +103,16 @@ def several_calls(strategy):
     return learner.step().grad_norm, dict(learner.named_weights())
 
 
+def collectives(strategy):
+    share = strategy.shard(range(1, 8))
+    return strategy.gather(share), strategy.reduce([sum(share), len(share)]), strategy.reduce([max(share)], "max")
+
+
 def scenarios(layout, folder):
     strategy = LAYOUTS[layout][1]()
     results = {run: train(strategy, run, folder) for run in RUNS}
     results |= {"grpo": grpo(strategy), "gspo": grpo(strategy, "gspo", updates_per_rollout=2, max_steps=2)}
-    return results | {"infer": infer(strategy), "calls": several_calls(strategy)}
+    return results | {"infer": infer(strategy), "calls": several_calls(strategy), "shares": collectives(strategy)}
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -175,6 +180,11 @@ def test_several_calls_equal_one(job):
     _, (norm,) = plain_train(model, [ROWS], sgd, 0.01)
     for rank in job[1]:
         assert_close(rank["calls"], (norm, weights(model)))
+
+
+def test_gather_and_reduce_count_each_share_once(job):
+    for rank in job[1]:
+        assert rank["shares"] == ([1, 2, 3, 4, 5, 6, 7], [28, 7], [7])
 
 
 def test_it_really_shards(job):
