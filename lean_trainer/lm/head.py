@@ -146,7 +146,7 @@ def _sweep(
         for slot in (1, 2):
             if needed[slot]:
                 part = large_product(raw.T, chunk) if slot == 1 else raw.sum(0, dtype=torch.float32)
-                gradients[slot] = part if (total := gradients[slot]) is None else _fp32(total).add_(_fp32(part))
+                gradients[slot] = part if (total := gradients[slot]) is None else _add_in_fp32(total, part)
     if hidden_gradients:
         gradients[0] = torch.cat(hidden_gradients)
     return values, gradients
@@ -174,6 +174,11 @@ def _cast(dtype: torch.dtype, weight: Any, bias: Any) -> tuple[Tensor, Tensor | 
 
 def _fp32(gradient: Tensor) -> Tensor:
     return large_cast(gradient, torch.float32)
+
+
+def _add_in_fp32(total: Tensor, part: Tensor) -> Tensor:
+    # A CPU adds mixed types through a new copy, so the copy is pooled there. CUDA needs none.
+    return _fp32(total).add_(_fp32(part) if part.is_cpu else part)
 
 
 def _rows(budgets: dict[str, int], weight: Tensor) -> int:
