@@ -12,11 +12,18 @@ from helpers import (
 )
 
 from lean_trainer import Learner, UsageError
+from lean_trainer.lm import decoding
+from lean_trainer.lm.fusing import fuse_linears
 from lean_trainer.rl import LocalSampler, SamplingSettings
 
 KINDS = ["qwen2", "qwen3", "mistral", "gemma2", "granite", "gpt2", "qwen3_moe", "lfm2", "mamba"]
 PROMPTS = [row["input_ids"] for row in token_rows(4)] + [[9]]
 STOPS = tuple(range(1, 14))
+
+
+@pytest.fixture(autouse=True)
+def cache_grows_often(monkeypatch):
+    monkeypatch.setattr(decoding, "GROWTH", 5)
 
 
 def loaded(model, **options):
@@ -89,3 +96,11 @@ def test_new_weights_reach_layers_large_enough_to_be_prepacked():
     sampler.load_weights(learner.named_weights())
     ((completion,),) = sampler.sample([[9]], SamplingSettings(max_new_tokens=5), [0])
     assert_close([torch.tensor(completion.logprobs)], learner.logprobs([{"input_ids": [9, *completion.token_ids]}]))
+
+
+def test_fused_layers_give_their_own_products_in_any_order_and_for_any_input():
+    fused, plain = (decoder("qwen2").requires_grad_(False).model.layers[0].self_attn for _ in range(2))
+    fuse_linears(fused)
+    first, second = torch.randn(2, 3, plain.q_proj.in_features)
+    for name, rows in (("k_proj", first), ("q_proj", first), ("v_proj", second), ("v_proj", second), ("k_proj", first)):
+        assert_close(getattr(fused, name)(rows), getattr(plain, name)(rows))

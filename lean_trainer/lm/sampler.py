@@ -7,16 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig
 
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.lm.decoding import Decoder
+from lean_trainer.lm.fusing import fuse_linears
 from lean_trainer.lm.probe import Verdict, enable_packing
 from lean_trainer.lm.twin import Twin
-from lean_trainer.torch_private import prepacked_linear
 
-PREPACKED_FROM = 2**16  # smaller weights gain nothing
 NOISE_STEPS = 16  # random numbers are drawn for this many tokens at a time
 
 
@@ -58,10 +57,7 @@ class LocalSampler:
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._twin.load(named_tensors)
         self._verdict = self._verdict or enable_packing(self._twin.model)
-        for layer in self._twin.model.modules():
-            large = type(layer) is nn.Linear and layer.weight.numel() >= PREPACKED_FROM
-            if large and (linear := prepacked_linear(layer.weight, layer.bias)):
-                layer.forward = linear
+        fuse_linears(self._twin.model)
 
     @torch.inference_mode()
     def sample(
@@ -84,7 +80,7 @@ class LocalSampler:
     def _decode(self, prompts: list[np.ndarray], rows: "_Rows", settings: SamplingSettings) -> None:
         assert self._verdict is not None
         model = self._twin.model
-        decoder = Decoder(model.base_model, prompts, settings.group_size, settings.max_new_tokens)
+        decoder = Decoder(model.base_model, prompts, settings.group_size)
         hidden = decoder.prefill()
         while True:
             tokens = rows.extend(self._verdict.rule(model.get_output_embeddings()(hidden)))
