@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from lean_trainer.checkpoint import export, state
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.head import Request
+from lean_trainer.lm.norms import find_plain_norms, lean_norms
 from lean_trainer.lora import adapter_off
 from lean_trainer.models import is_decoder, own_config, tune_blocks
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Limits, MicroBatch, Objective
 from lean_trainer.objectives.tokens import Tokens
-from lean_trainer.passes import Pass, pass_modes
+from lean_trainer.passes import Pass, module_mode
 from lean_trainer.strategies import SingleDevice, StepResult, Strategy
 from lean_trainer.strategies.base import OptimizerFactory
 
@@ -80,6 +81,9 @@ class Learner:
         own_config(model)
         self.objective = copy.copy(objective) if objective else CausalLM() if is_decoder(model) else ModelLoss()
         self.objective.bind(model, self.strategy, self.dtype)
+        packed = isinstance(self.objective, CausalLM) and self.objective.packed
+        eager_on_cpu = strategy.device.type == "cpu" and not compile
+        self._norms = find_plain_norms(model) if packed and eager_on_cpu and self.dtype == torch.bfloat16 else {}
         tune_blocks(model, activation_checkpointing=activation_checkpointing, compile=compile)
         limit = settings["max_grad_norm"] or 0.0
         self.strategy.prepare(self.objective, optimizer=optimizer, dtype=self.dtype, max_grad_norm=limit)
@@ -112,7 +116,7 @@ class Learner:
             raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
         request = self._request("logprobs" if loss else "loss", temperature, entropy and loss is not None)
         sums: dict[str, Any] = {}
-        with pass_modes(self.model, strategy.device, training=self._dropout, grad=True):
+        with self._modes(training=self._dropout, grad=True):
             walk = self._pass(rows, request)
             weight = {"tokens": walk.weight, "rows": walk.rows}[normalize] if isinstance(normalize, str) else normalize
             pending.normalize, pending.calls = normalize, pending.calls + 1
@@ -191,7 +195,7 @@ class Learner:
     def evaluate(self, rows: Sequence[Any]) -> dict[str, float]:
         """The global batch's mean `loss`, and its denominator, `weight`. No gradients are taken."""
         sums: dict[str, Any] = {}
-        with pass_modes(self.model, self.strategy.device, training=False, grad=False):
+        with self._modes(training=False, grad=False):
             walk = self._pass(rows, Request())
             for index in range(walk.rounds):
                 with walk.round(index) as outputs:
@@ -201,7 +205,7 @@ class Learner:
 
     def _predict(self, rows: Sequence[Any], request: Request) -> list[Tensor]:
         results = [torch.empty(0, 2) if request.at_targets else torch.empty(0)] * len(rows)
-        with pass_modes(self.model, self.strategy.device, training=False, grad=False):
+        with self._modes(training=False, grad=False):
             walk = self._pass(rows, request)
             for index in range(walk.rounds):
                 with walk.round(index) as outputs:
@@ -209,6 +213,17 @@ class Learner:
                         for row, value in self.objective.split(batch, output) if batch else ():
                             results[row] = value.clone()  # a view would carry its whole micro-batch into a gather
         return results
+
+    @contextmanager
+    def _modes(self, *, training: bool, grad: bool) -> Iterator[None]:
+        # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
+        with (
+            module_mode(self.model, training=training),
+            torch.set_grad_enabled(grad),
+            torch.autocast(self.strategy.device.type, enabled=False),
+            lean_norms(self._norms),
+        ):
+            yield
 
     def _pass(self, rows: Sequence[Any], request: Request) -> Pass:
         # Evaluation draws the same random numbers at every step, so that its results can be compared.

@@ -59,14 +59,3 @@ def module_mode(model: torch.nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         if before != training:
             model.train(before)
-
-
-@contextmanager
-def pass_modes(model: torch.nn.Module, device: torch.device, *, training: bool, grad: bool) -> Iterator[None]:
-    # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
-    with (
-        module_mode(model, training=training),
-        torch.set_grad_enabled(grad),
-        torch.autocast(device.type, enabled=False),
-    ):
-        yield

@@ -38,3 +38,8 @@ def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], 
         return None
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+
+
+def softmax_backward(upstream: Tensor, output: Tensor) -> Tensor:
+    """The gradient of a softmax over the last dimension, in one pass."""
+    return torch._softmax_backward_data(upstream, output, -1, output.dtype)

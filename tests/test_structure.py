@@ -17,7 +17,7 @@ from helpers import (
 import lean_trainer
 from lean_trainer import strategies, transformers_private
 from lean_trainer.models import find_blocks
-from lean_trainer.torch_private import prepacked_linear, shallow_replica
+from lean_trainer.torch_private import prepacked_linear, shallow_replica, softmax_backward
 
 PACKAGE = Path(lean_trainer.__file__).parent
 
@@ -84,3 +84,9 @@ def test_a_prepacked_weight_gives_the_same_product(dtype, tolerance):
     for shape in ((1, 40), (1, 77, 40)):
         rows = torch.linspace(-1, 1, 40 * shape[-2], dtype=dtype).view(shape)
         assert_close(linear(rows), layer(rows), tolerance)
+
+
+def test_the_fused_softmax_gradient_is_autograds():
+    scores, upstream = torch.linspace(-2, 2, 12).view(3, 4).requires_grad_(), torch.arange(12.0).view(3, 4).sin()
+    weights = scores.softmax(-1)
+    assert_close(softmax_backward(upstream, weights.detach()), torch.autograd.grad(weights, scores, upstream)[0])

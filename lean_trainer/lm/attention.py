@@ -84,8 +84,7 @@ def _segments(query: Tensor, key: Tensor, value: Tensor, *, options: Options) ->
     windowed = options.window is not None and options.window < key.shape[2]
     short = query.is_cpu and query.dtype == torch.bfloat16 and own * key.shape[2] <= MAX_SCORES
     if short and not (windowed or options.softcap or options.dropout):
-        bias = torch.full((own, key.shape[2]), -torch.inf).triu_(reused + 1)
-        return ShortAttention.apply(query, key, value, bias, options.scale)
+        return ShortAttention.apply(query, key, value, options.scale)
     mask = None
     if windowed or options.softcap or reused > own // 4:
         mask = torch.ones(own, key.shape[2], dtype=torch.bool, device=query.device).tril(reused)

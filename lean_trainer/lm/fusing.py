@@ -45,6 +45,6 @@ class _Siblings:
 
     def forward(self, place: int, rows: Tensor) -> Tensor:
         if place not in self.waiting or self.waiting[place][0] is not rows:
-            outputs = torch.split_with_sizes_copy(self.linear(rows), self.sizes, -1)
-            self.waiting = {index: (rows, output) for index, output in enumerate(outputs)}
+            outputs = self.linear(rows).split(self.sizes, -1)
+            self.waiting = {index: (rows, output.contiguous()) for index, output in enumerate(outputs)}
         return self.waiting.pop(place)[1]

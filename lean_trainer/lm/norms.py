@@ -1,0 +1,66 @@
+"""RMSNorm for bf16 training on a CPU, where a model's own keeps and rereads several fp32 copies of its input."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@torch.no_grad()
+def find_plain_norms(model: nn.Module) -> dict[nn.Module, float]:
+    """The modules that prove to compute plain RMSNorm over the last dimension, each with its epsilon."""
+    found = {}
+    for module in model.modules():
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        if not (type(module).__name__.endswith("RMSNorm") and epsilon):
+            continue
+        shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+        arguments = inspect.signature(module.forward).parameters
+        if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or len(arguments) != 1:
+            continue
+        weight = torch.linspace(0.5, 2, shapes["weight"][0])
+        rows = torch.stack([weight - 1, weight * epsilon**0.5])[None]  # the second shows where epsilon is added
+        own = torch.func.functional_call(module, {"weight": weight}, (rows,))
+        if torch.allclose(own, nn.functional.rms_norm(rows, weight.shape, weight, epsilon), atol=1e-6):
+            found[module] = epsilon
+    return found
+
+
+@contextmanager
+def lean_norms(norms: dict[nn.Module, float]) -> Iterator[None]:
+    """Within the block the norms compute in fp32 and return bf16, so that the layers that read one share a copy."""
+    stock = [module for module in norms if "forward" not in vars(module)]
+    for module in stock:
+        vars(module)["forward"] = partial(_forward, module, norms[module])
+    try:
+        yield
+    finally:
+        for module in stock:
+            del module.forward
+
+
+def _forward(module: nn.Module, epsilon: float, hidden_states: Tensor) -> Tensor:
+    return _RMSNorm.apply(hidden_states, module.weight, epsilon)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        exact = rows.float()
+        scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(rows, weight, scale)
+        return (exact * scale).mul_(weight).bfloat16()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        rows, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
+        upstream, mean, needed = upstream.float(), torch.zeros_like(scale), [True, ctx.needs_input_grad[1], False]
+        # LayerNorm's fused kernel, at a mean of zero. It also takes the gradient's mean away, which is added back.
+        gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, rows, weight.shape, mean, scale, weight, None, needed
+        )
+        return gradient.add_((upstream @ weight)[..., None] * scale / len(weight)), weight_gradient, None
