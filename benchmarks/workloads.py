@@ -122,7 +122,7 @@ WORKLOADS = {
         title="SFT",
         model="main",
         load=Load(rows=16),
-        steps=(1, 3),
+        steps=(2, 4),  # Adam's state appears at the end of step 1, so step 2 is the first with its full memory
         entrants=[
             Entrant("lean", "ours:train", quick=True),
             Entrant("hf-default", "peers:hf_train"),
@@ -163,7 +163,7 @@ WORKLOADS = {
         title="Equal-length rows on 2 ranks",
         model="medium",
         load=Load(rows=16, length=128),
-        steps=(1, 4),
+        steps=(4, 8),
         entrants=[
             Entrant(f"{who}-{engine}", runner, {"engine": engine}, ranks=2, malloc=who == "hf", quick=engine == "ddp")
             for engine in ENGINES
@@ -184,7 +184,7 @@ WORKLOADS = {
         title="Ten times the job",
         model="small",
         load=Load(rows=8, length=128),
-        steps=(1, 3),
+        steps=(2, 5),
         probe=True,
         entrants=[
             Entrant("base", "ours:train", quick=True),

@@ -154,13 +154,14 @@ def test_the_callers_optimizer_must_agree():
 
 def test_sizes_come_from_the_widest_half():
     zero = TwoRanks(AUTO).config.zero_section([(1000, 16), (64, 16), (16,), (1000, 48), (192, 48), ()])
-    assert zero == {"reduce_bucket_size": 2304, "prefetch_bucket_size": 2073, "param_persistence_threshold": 480}
+    automatic = {"reduce_bucket_size": 2304, "prefetch_bucket_size": 2073, "param_persistence_threshold": 480}
+    assert zero == automatic | {"sub_group_size": 5 * 10**6}
 
 
 @pytest.mark.parametrize(("rows", "bucket"), [(1, 1000), (10**4, 5 * 10**6), (16 * 10**4, 10**7), (10**7, 5 * 10**8)])
 def test_an_unstated_bucket_is_a_small_part_of_the_model(rows, bucket):
     zero = TwoRanks({"zero_optimization": {"stage": 3}}).config.zero_section([(rows, 1000)])
-    assert zero == {"reduce_bucket_size": bucket}
+    assert zero == {"reduce_bucket_size": bucket, "sub_group_size": max(bucket, 5 * 10**6)}
 
 
 def test_one_warning_names_the_keys_with_no_effect(caplog):

@@ -222,8 +222,10 @@ class ZeroConfig:
         zero = {name: size for name, size in sizes.items() if name in self.auto} | self.zero
         # Every rank allocates a whole bucket in fp32, and the engine's default would hold all of a small model.
         total = sum(map(math.prod, shapes))
-        bucket = zero.get("reduce_bucket_size", min(max(total // 16, 5_000_000), 500_000_000))
-        return zero | {"reduce_bucket_size": max(1, min(bucket, total))}
+        part = min(max(total // 16, 5_000_000), 500_000_000)
+        if self.stage == 3:  # its step copies a sub-group's gradients in the same way
+            zero.setdefault("sub_group_size", part)
+        return zero | {"reduce_bucket_size": max(1, min(zero.get("reduce_bucket_size", part), total))}
 
 
 def _read(path: Path) -> Mapping[str, Any]:
