@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from lean_trainer.checkpoint import export, state
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.head import Request
-from lean_trainer.lm.norms import find_plain_norms, lean_norms
+from lean_trainer.lm.norms import lean_norms
 from lean_trainer.lora import adapter_off
-from lean_trainer.models import is_decoder, own_config, tune_blocks
+from lean_trainer.models import is_decoder, own_config, standing_in, tune_blocks
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Limits, MicroBatch, Objective
 from lean_trainer.objectives.tokens import Tokens
@@ -83,7 +83,7 @@ class Learner:
         self.objective.bind(model, self.strategy, self.dtype)
         packed = isinstance(self.objective, CausalLM) and self.objective.packed
         eager_on_cpu = strategy.device.type == "cpu" and not compile
-        self._norms = find_plain_norms(model) if packed and eager_on_cpu and self.dtype == torch.bfloat16 else {}
+        self._norms = lean_norms(model) if packed and eager_on_cpu and self.dtype == torch.bfloat16 else {}
         tune_blocks(model, activation_checkpointing=activation_checkpointing, compile=compile)
         limit = settings["max_grad_norm"] or 0.0
         self.strategy.prepare(self.objective, optimizer=optimizer, dtype=self.dtype, max_grad_norm=limit)
@@ -221,7 +221,7 @@ class Learner:
             module_mode(self.model, training=training),
             torch.set_grad_enabled(grad),
             torch.autocast(self.strategy.device.type, enabled=False),
-            lean_norms(self._norms),
+            standing_in(self._norms),
         ):
             yield
 

@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,9 +29,13 @@ def is_transformers(model: nn.Module) -> bool:
     return isinstance(without_peft(model), PreTrainedModel)
 
 
+def has_head(model: nn.Module, *endings: str) -> bool:
+    """Whether this is a transformers model whose class, or a base of it, has a name with one of the endings."""
+    return is_transformers(model) and any(cls.__name__.endswith(endings) for cls in type(without_peft(model)).__mro__)
+
+
 def is_decoder(model: nn.Module) -> bool:
-    names = [cls.__name__ for cls in type(without_peft(model)).__mro__]
-    return is_transformers(model) and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return has_head(model, "ForCausalLM", "LMHeadModel")
 
 
 def takes_half_weights(model: nn.Module) -> bool:
@@ -60,6 +65,19 @@ def has_dropout(model: nn.Module) -> bool:
         or any("drop" in key and isinstance(rate, float) and rate > 0 for key, rate in vars(module).items())
         for module in model.modules()
     )
+
+
+@contextmanager
+def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Within the block each module runs the given `forward`, between its hooks, unless someone has set another."""
+    stock = [module for module in forwards if "forward" not in vars(module)]
+    for module in stock:
+        module.forward = forwards[module]
+    try:
+        yield
+    finally:
+        for module in stock:
+            del module.forward
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -82,6 +82,13 @@ def test_a_model_that_mixes_tokens_in_secret_takes_the_padded_path():
     assert not Learner(model).objective.packed
 
 
+def test_a_head_with_a_forward_of_its_own_keeps_it():
+    model, rows = decoder(), token_rows(3)
+    model.lm_head.forward = own = lambda hidden: 2 * hidden @ model.lm_head.weight.T
+    assert_close(Learner(model).logprobs(rows), [plain_logprobs(model, row) for row in rows])
+    assert model.lm_head.forward is own
+
+
 def test_a_loss_with_more_than_cross_entropy_is_refused():
     with pytest.raises(UsageError, match="ModelLoss"):
         Learner(decoder("qwen3_moe", output_router_logits=True))

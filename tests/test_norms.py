@@ -6,7 +6,8 @@ from helpers import assert_close, decoder, plain_loss, randomize, sgd, token_row
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from lean_trainer import Learner
-from lean_trainer.lm.norms import find_plain_norms, lean_norms
+from lean_trainer.lm.norms import lean_norms
+from lean_trainer.models import standing_in
 
 
 class LateEpsilonRMSNorm(LlamaRMSNorm):
@@ -15,9 +16,9 @@ class LateEpsilonRMSNorm(LlamaRMSNorm):
 
 
 def test_only_norms_that_compute_the_plain_formula_are_found():
-    counts = {kind: len(find_plain_norms(decoder(kind))) for kind in ("llama", "qwen3", "gemma2", "gpt2")}
+    counts = {kind: len(lean_norms(decoder(kind))) for kind in ("llama", "qwen3", "gemma2", "gpt2")}
     assert counts == {"llama": 5, "qwen3": 9, "gemma2": 0, "gpt2": 0}  # Gemma adds 1 to its weights
-    assert not find_plain_norms(LateEpsilonRMSNorm(8))
+    assert not lean_norms(LateEpsilonRMSNorm(8))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -26,7 +27,7 @@ def test_gradients_are_exact_and_the_output_is_rounded_once(frozen):
     generator = torch.Generator().manual_seed(0)
     rows = (torch.randn(1, 3, 7, 24, generator=generator) + 1).transpose(1, 2).requires_grad_()
     upstream, inputs = (torch.randn(rows.shape, generator=generator) + 1).bfloat16(), [rows, norm.weight][: 2 - frozen]
-    with lean_norms(find_plain_norms(norm)):
+    with standing_in(lean_norms(norm)):
         lean = norm(rows)
     own = norm(rows)
     assert (lean.dtype, own.dtype) == (torch.bfloat16, torch.float32)

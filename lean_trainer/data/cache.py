@@ -4,9 +4,9 @@ import functools
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -15,7 +15,6 @@ from filelock import FileLock
 from lean_trainer.data.fingerprint import hash_rows
 from lean_trainer.errors import UsageError
 
-T = TypeVar("T")
 PLAIN_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
 
 
@@ -59,16 +58,10 @@ def cached_rows(
     return rows, json.loads(path.with_suffix(".json").read_text())
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while chunk := list(itertools.islice(rest, size)):
-        yield chunk
-
-
 def _write(path: Path, rows: Iterable[dict[str, Any]], features: Any) -> None:
-    schema = features.arrow_schema
+    schema, rest = features.arrow_schema, iter(rows)
     with pa.ipc.new_stream(str(path), schema) as writer:
-        for chunk in chunks(rows, 1000):
+        while chunk := list(itertools.islice(rest, 1000)):
             columns = {name: [row.get(name) for row in chunk] for name in features}
             for name, feature in features.items():
                 if isinstance(feature, ExactJson):

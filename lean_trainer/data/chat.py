@@ -5,8 +5,8 @@ from typing import Any
 
 from lean_trainer.data.shapes import BadRow, Chat, Message
 from lean_trainer.errors import UsageError
+from lean_trainer.lm.head import IGNORE
 
-NO_TARGET = -100
 MARKER = "\ue000turn\ue001"  # private-use characters, which no template or text has
 Span = tuple[int, int]
 
@@ -57,7 +57,7 @@ class TargetEncoder:
             raise BadRow("the text is empty")
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = list(encoding["input_ids"]), encoding["offset_mapping"]
-        labels = [NO_TARGET] * len(ids)
+        labels = [IGNORE] * len(ids)
         for start, end in spans:
             # A space's token may have no width, hence the last test.
             inside = [at for at, (left, right) in enumerate(offsets) if right > start and (left < end or right == end)]
@@ -67,12 +67,12 @@ class TargetEncoder:
             closed = ids[last] == self._eos or (ids[last] in self._markup and offsets[last][1] > end)
             stop = last + 1 if closed else self._end_of_turn(text, ids, offsets, last + 1)
             if stop is None and not text[end:].strip():  # nothing closes the row, so the model would never stop
-                ids, labels, stop = [*ids, self._eos], [*labels, NO_TARGET], len(ids) + 1
+                ids, labels, stop = [*ids, self._eos], [*labels, IGNORE], len(ids) + 1
             stop = stop or last + 1
             labels[inside[0] : stop] = ids[inside[0] : stop]
         ids = with_bos(self._bos, ids)
-        labels = [NO_TARGET] * (len(ids) - len(labels)) + labels
-        return ids, [NO_TARGET, *labels[1:]]  # nothing predicts the first token
+        labels = [IGNORE] * (len(ids) - len(labels)) + labels
+        return ids, [IGNORE, *labels[1:]]  # nothing predicts the first token
 
     def _end_of_turn(self, text: str, ids: list[int], offsets: Sequence[Span], after: int) -> int | None:
         """The index past the token that closes a turn whose text ends before the token `after`."""

@@ -8,10 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lean_trainer.data.chat import NO_TARGET, TargetEncoder, added_bos, end_token
+from lean_trainer.data.chat import TargetEncoder, added_bos, end_token
 from lean_trainer.data.fingerprint import hash_contents
 from lean_trainer.data.shapes import BadRow, as_text, columns_of, read_shape
 from lean_trainer.errors import UsageError
+from lean_trainer.lm.head import IGNORE
 
 Encoded = tuple[dict[str, list[int]], bool]  # a row, and whether it was cut
 
@@ -46,7 +47,7 @@ def tokenize_rows(rows: Any, tokenizer: Any, *, max_length: int) -> Tokenized:
 
     def encode(row: Any) -> Encoded:
         ids, labels = encoder.encode(read_shape(row, needs_reply=True))
-        if all(label == NO_TARGET for label in labels[:max_length]):
+        if all(label == IGNORE for label in labels[:max_length]):
             raise BadRow(f"no target lies within the first {max_length} tokens (--max-length)")
         return {"input_ids": ids[:max_length], "labels": labels[:max_length]}, len(ids) > max_length
 
@@ -88,9 +89,9 @@ def show_row(row: Mapping[str, Any], tokenizer: Any) -> str:
 
     ids = [int(token) for token in row["input_ids"]]
     labels = [int(label) for label in row.get("labels", ids)]
-    if len(labels) != len(ids) or any(label not in (token, NO_TARGET) for token, label in zip(ids, labels)):  # noqa: B905
-        return f"{decode(ids)}\n⟦{decode(label for label in labels if label != NO_TARGET)}⟧"
-    runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != NO_TARGET)
+    if len(labels) != len(ids) or any(label not in (token, IGNORE) for token, label in zip(ids, labels)):  # noqa: B905
+        return f"{decode(ids)}\n⟦{decode(label for label in labels if label != IGNORE)}⟧"
+    runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE)
     texts = ((is_target, decode(token for token, _ in run)) for is_target, run in runs)
     return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
 
@@ -118,7 +119,7 @@ def _tokenize(
                 continue
             summary.rows += 1
             summary.tokens += len(encoded["input_ids"])
-            summary.targets += len(encoded["labels"]) - encoded["labels"].count(NO_TARGET)
+            summary.targets += len(encoded["labels"]) - encoded["labels"].count(IGNORE)
             summary.cut += was_cut
             yield encoded
         if not summary.rows:

@@ -1,21 +1,19 @@
 """The input embedding on a CPU, where each micro-batch would fault in a gradient of the whole table's size."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lean_trainer.allocator import is_pooled, large_empty
+from lean_trainer.models import standing_in
 
 
-@contextmanager
-def pooled_gradient(table: nn.Module) -> Iterator[None]:
+def pooled_gradient(table: nn.Module) -> AbstractContextManager[None]:
     """Within the block, a plain and large `nn.Embedding` makes its gradient in a buffer that is reused."""
-    if type(table) is not nn.Embedding or "forward" in vars(table) or table.scale_grad_by_freq or table.sparse:
-        yield
-        return
+    if type(table) is not nn.Embedding or table.scale_grad_by_freq or table.sparse:
+        return nullcontext()
 
     def forward(input: Tensor) -> Tensor:
         weight = table.weight  # a sharded one is whole only now
@@ -23,11 +21,7 @@ def pooled_gradient(table: nn.Module) -> Iterator[None]:
             return _Lookup.apply(weight, input, table)
         return nn.Embedding.forward(table, input)
 
-    vars(table)["forward"] = forward
-    try:
-        yield
-    finally:
-        del table.forward
+    return standing_in({table: forward})
 
 
 class _Lookup(torch.autograd.Function):

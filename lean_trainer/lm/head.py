@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lean_trainer.allocator import large_cast, large_product
+from lean_trainer.models import standing_in
 
 IGNORE = -100
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
@@ -69,7 +70,8 @@ def run_head(head: nn.Module, rule: LogitRule, hidden: Tensor, labels: Tensor, r
 
     Some engines gather a module's weights around each call, so all ranks must call it equally often.
     """
-    if type(head).forward is not nn.Linear.forward:  # cut over ranks, or adapted: only the module knows its result
+    # Cut over ranks, or adapted: only the module knows its result.
+    if type(head).forward is not nn.Linear.forward or "forward" in vars(head):
         return read_logits(rule(head(hidden[None])[0], request.temperature), labels, request)
 
     def chunked(hidden: Tensor) -> Tensor:
@@ -83,11 +85,8 @@ def run_head(head: nn.Module, rule: LogitRule, hidden: Tensor, labels: Tensor, r
             chunks = hidden.to(dtype).split(_rows(CHUNK_LOGITS, weight))
             return torch.cat([read_logits(rule(F.linear(chunk, weight, bias)), labels, request) for chunk in chunks])
 
-    head.forward = chunked
-    try:
+    with standing_in({head: chunked}):
         return head(hidden)
-    finally:
-        del head.forward
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """RMSNorm for bf16 training on a CPU, where a model's own keeps and rereads several fp32 copies of its input."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,9 +10,12 @@ from torch import Tensor, nn
 
 
 @torch.no_grad()
-def find_plain_norms(model: nn.Module) -> dict[nn.Module, float]:
-    """The modules that prove to compute plain RMSNorm over the last dimension, each with its epsilon."""
-    found = {}
+def lean_norms(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """A stand-in for each module that proves to be plain RMSNorm over the last dimension.
+
+    It computes in fp32 and returns bf16, so that the layers that read it share one copy.
+    """
+    found: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for module in model.modules():
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if not (type(module).__name__.endswith("RMSNorm") and epsilon):
@@ -26,21 +28,8 @@ def find_plain_norms(model: nn.Module) -> dict[nn.Module, float]:
         rows = torch.stack([weight - 1, weight * epsilon**0.5])[None]  # the second shows where epsilon is added
         own = torch.func.functional_call(module, {"weight": weight}, (rows,))
         if torch.allclose(own, nn.functional.rms_norm(rows, weight.shape, weight, epsilon), atol=1e-6):
-            found[module] = epsilon
+            found[module] = partial(_forward, module, epsilon)
     return found
-
-
-@contextmanager
-def lean_norms(norms: dict[nn.Module, float]) -> Iterator[None]:
-    """Within the block the norms compute in fp32 and return bf16, so that the layers that read one share a copy."""
-    stock = [module for module in norms if "forward" not in vars(module)]
-    for module in stock:
-        vars(module)["forward"] = partial(_forward, module, norms[module])
-    try:
-        yield
-    finally:
-        for module in stock:
-            del module.forward
 
 
 def _forward(module: nn.Module, epsilon: float, hidden_states: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.head import IGNORE, Request
-from lean_trainer.models import is_decoder, is_transformers, without_peft
+from lean_trainer.models import has_head, is_decoder, is_transformers, without_peft
 from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
 from lean_trainer.strategies import Strategy
 
@@ -108,11 +108,10 @@ class ModelLoss(Objective):
             if classes is None or (classes.ndim == 1 and not (classes == IGNORE).any()):
                 return rows
         else:
-            names = [cls.__name__ for cls in type(model).__mro__]
-            multimodal = not self.encoder_decoder and any(name.endswith("ForConditionalGeneration") for name in names)
+            multimodal = not self.encoder_decoder and has_head(model, "ForConditionalGeneration")
             if classes is not None and (is_decoder(model) or multimodal):
                 return int((classes[:, 1:] != IGNORE).sum())
-            if any(name.endswith((*LABEL_HEADS, "ForQuestionAnswering")) for name in names):
+            if has_head(model, *LABEL_HEADS, "ForQuestionAnswering"):
                 return rows if classes is None else int((classes != IGNORE).sum())
         raise UsageError(
             f"What {type(model).__name__}'s loss is a mean over can't be told from its batch. "

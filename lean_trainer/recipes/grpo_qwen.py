@@ -35,6 +35,10 @@ class Config(GRPOConfig):
 
     FREE = GRPOConfig.FREE | {"eval_data", "eval_rows", "dry_run", "trust_remote_code"}
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "eval_rows")
+
 
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data) or (config.eval_data and not config.data):
