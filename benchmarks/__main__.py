@@ -42,7 +42,7 @@ def parse() -> tuple[Namespace, dict[str, list[Entrant]]]:
     add("--model", help=f"for sft, grpo and sampling; default: {MODELS['cpu']}, or on a GPU {MODELS['cuda']}")
     add("--device", choices=MODELS, default="cpu")
     add("--threads", type=int, default=threads, help="shared out among an entrant's ranks")
-    add("--timeout", type=int, default=1200, help="seconds for each process")
+    add("--timeout", type=int, default=1800, help="seconds for each process")
     add("--output", type=Path, help="default: runs/benchmarks/<device, or quick>")
     add("--report", action="store_true", help="run nothing, and write the table and the chart again")
     args = parser.parse_args()
@@ -96,11 +96,11 @@ def measure(args: Namespace, plan: dict[str, list[Entrant]], path: Path) -> list
         results = {"setup": setup, "runs": {}}
     (args.output / "logs").mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(args.threads)
-    rate = matrix_product_rate(args.device, 0 if args.quick else 1)
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(args, Path(scratch))
         turns = [(name, turn, e) for name, entrants in plan.items() for turn in range(args.rounds) for e in entrants]
         for name, turn, entrant in turns:
+            rate = matrix_product_rate(args.device, 0 if args.quick else 0.5)
             run = runner.run(name, entrant) | {"matrix_rate": rate}
             runs = results["runs"].setdefault(name, {})
             runs[entrant.name] = [*runs.get(entrant.name, [])[:turn], run]

@@ -27,9 +27,10 @@ MEASURES = {
 }
 LEGEND = """Figures are medians over the steps after warm-up, with the lowest and highest in brackets. Speed is tokens
 a second: real tokens in training, generated ones where there is sampling. The share is the matrix products that a step
-can't avoid, over the rate measured in the same run. Memory is the largest rank's. Peak is resident memory (on a GPU,
-allocated), and a step's is what it allocates above what is held between steps. All compute in bf16, and train fp32
-masters with no activation checkpointing, unless their settings say otherwise (`recompute`)."""
+can't avoid, over the best rate measured between the workload's processes. Memory is the largest rank's. Peak is
+resident memory (on a GPU, allocated), and a step's is what it allocates above what is held between steps. All compute
+in bf16, and train fp32 masters with no activation checkpointing, unless their settings say otherwise
+(`recompute`)."""
 
 
 def finished(results: Results, name: str) -> dict[str, list[Run]]:
@@ -98,7 +99,7 @@ def spread(values: list[float], form: str = ".3g") -> str:
     return f"{median(values):{form}}" + (f" ({min(values):{form}} to {max(values):{form}})" if values[1:] else "")
 
 
-def measurements(runs: list[Run], machine: str) -> dict[str, str]:
+def measurements(runs: list[Run], machine: str, rate: float) -> dict[str, str]:
     seconds, sampling, flops = timed(runs, "seconds"), timed(runs, "sampling_seconds"), per_second(runs, "flops")
     cells = {"Steps": f"{len(seconds)}" + ("" if runs[0]["warmup"] else ", no warm-up"), "s/step": spread(seconds)}
     updates = [whole - part for whole, part in zip(seconds, sampling, strict=False)]
@@ -106,8 +107,8 @@ def measurements(runs: list[Run], machine: str) -> dict[str, str]:
         cells[title] = f"{median(values):.3g}" if values else ""
     cells["Generated"] = f"{median(timed(runs, 'generated')):.0f}" if runs[0]["generated"] else ""
     cells["Tokens/s"] = spread(per_second(runs), ".1f")
-    cells["First step s"] = f"{median(run['seconds'][0] for run in runs):.3g}"
-    cells["Share"] = f"{median(flops) / runs[0]['matrix_rate']:.0%} of {runs[0]['matrix_rate'] / 1e9:,.0f} GFLOP/s"
+    cells["First step s"] = f"{runs[0]['seconds'][0]:.3g}"  # later rounds find compiled code in the cache
+    cells["Share"] = f"{median(flops) / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s"
     cells["MFU"] = next((f"{median(flops) / peak:.0%}" for gpu, peak in GPU_PEAKS.items() if gpu in machine), "")
     return cells | {title: f"{median(run[key] for run in runs):.3g}" for key, title in MEMORY.items() if key in runs[0]}
 
@@ -122,13 +123,14 @@ def markdown(results: Results) -> str:
     setup, ratios, sections = results["setup"], [], []
     for name, workload in WORKLOADS.items():
         good, gaps, rows = finished(results, name), loss_gaps(results, name), []
+        rate = max((run["matrix_rate"] for runs in good.values() for run in runs), default=0)
         for target in GPU_TARGETS.get(name, workload.targets) if setup["device"] == "cuda" else workload.targets:
             if target.entrant in good and good.keys() & target.peers:
                 ratios.append({"Workload": name} | judge(target, good, quick=setup["quick"]))
         for entrant in workload.entrants:
             if runs := results["runs"].get(name, {}).get(entrant.name):
                 row = {"Entrant": entrant.name}
-                row |= measurements(good[entrant.name], setup["machine"]) if entrant.name in good else {}
+                row |= measurements(good[entrant.name], setup["machine"], rate) if entrant.name in good else {}
                 settings = [f"{key}={value}" for key, value in runs[0].get("options", {}).items() if value]
                 settings += ["grouped by length"] * entrant.grouped + ["malloc keeps memory"] * entrant.malloc
                 row["Loss gap"] = f"{gaps[entrant.name]:.2%}" if entrant.name in gaps else ""

@@ -43,7 +43,7 @@ class Runner:
             warmup, steps = min(warmup, 1), min(steps, 2)
         elif args.device == "cuda" and workload.model == "main":  # a GPU needs more work to be busy
             if entrant.malloc and "micro" in options:
-                options["micro"] *= 8
+                options["micro"] *= 8 if load.group else 4
             elif entrant.name == "hf-default":
                 options["micro"] = load.rows  # the logits of the whole batch wouldn't fit
             load = load if load.group else replace(load, rows=4 * load.rows)
@@ -94,6 +94,7 @@ class Runner:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
         environment |= {"OMP_NUM_THREADS": str(max(1, self.args.threads // job.ranks)), "GLOO_SOCKET_IFNAME": "lo"}
         environment |= {"DS_ACCELERATOR": job.device, "TOKENIZERS_PARALLELISM": "false"}
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "compiled")  # so that the first round compiles
         environment |= KEEP_MEMORY if entrant.malloc else {}
         # One GPU, or none: shown several, HF Trainer would use them all.
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if job.device == "cuda" else ""

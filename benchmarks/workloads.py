@@ -67,13 +67,14 @@ def tuned(name: str, runner: str, *, extra: bool = True, quick: bool = False, **
 
 
 TUNED_SFT = [
-    tuned("hf-tuned", "hf_train", extra=False, quick=True, micro=4),
-    tuned("trl-tuned", "trl_sft", extra=False, quick=True, micro=4),
-    *(tuned(f"hf-micro{rows}", "hf_train", micro=rows) for rows in (1, 2, 8)),
-    tuned("trl-micro8", "trl_sft", micro=8),
+    tuned("hf-tuned", "hf_train", extra=False, quick=True, micro=8),
+    tuned("hf-compile", "hf_train", extra=False, micro=8, torch_compile=True),
+    tuned("trl-tuned", "trl_sft", extra=False, quick=True, micro=8),
+    *(tuned(f"hf-micro{rows}", "hf_train", micro=rows) for rows in (1, 2, 4)),
+    tuned("trl-micro4", "trl_sft", micro=4),
     tuned("hf-padding-free", "hf_train", micro=4, padding_free=True),  # SDPA gets a block-diagonal mask
     tuned("trl-padding-free", "trl_sft", micro=4, padding_free=True),
-    tuned("hf-compile", "hf_train", micro=4, torch_compile=True),
+    tuned("hf-compile-micro4", "hf_train", micro=4, torch_compile=True),
 ]
 
 
@@ -85,7 +86,7 @@ def grpo(title: str, load: Load, must: float, aim: float, *, micro: int, steps: 
     # Eight rows of 8-shot prompts don't fit 20 GiB unless TRL recomputes, which makes it the slower of the two.
     recompute = bool(load.shots)
     peers = [
-        Entrant("trl-default", "peers:trl_grpo", {"micro": 8, "recompute": recompute}, extra=recompute, steps=steps),
+        Entrant("trl-default", "peers:trl_grpo", {"micro": 8, "recompute": recompute}, steps=steps),
         trl("trl-tuned", extra=False),
         trl("trl-static-cache", cache_implementation="static"),
         trl("trl-continuous", use_transformers_continuous_batching=True, dtype="bfloat16", note="no fp32 masters"),
