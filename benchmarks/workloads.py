@@ -68,13 +68,13 @@ def tuned(name: str, runner: str, *, extra: bool = True, quick: bool = False, **
 
 TUNED_SFT = [
     tuned("hf-tuned", "hf_train", extra=False, quick=True, micro=8),
-    tuned("hf-compile", "hf_train", extra=False, micro=8, torch_compile=True),
+    tuned("hf-compile", "hf_train", extra=False, micro=4, torch_compile=True),
     tuned("trl-tuned", "trl_sft", extra=False, quick=True, micro=8),
     *(tuned(f"hf-micro{rows}", "hf_train", micro=rows) for rows in (1, 2, 4)),
     tuned("trl-micro4", "trl_sft", micro=4),
     tuned("hf-padding-free", "hf_train", micro=4, padding_free=True),  # SDPA gets a block-diagonal mask
     tuned("trl-padding-free", "trl_sft", micro=4, padding_free=True),
-    tuned("hf-compile-micro4", "hf_train", micro=4, torch_compile=True),
+    tuned("hf-compile-micro8", "hf_train", micro=8, torch_compile=True),
 ]
 
 
@@ -152,7 +152,7 @@ WORKLOADS = {
         title="The loop, on a 2-layer model",
         model="tiny",
         load=Load(rows=8, length=32),
-        steps=(20, 300),
+        steps=(20, 600),
         entrants=[
             Entrant("lean", "ours:train", quick=True),
             Entrant("hf", "peers:hf_train", malloc=True),

@@ -69,13 +69,15 @@ def packed_attention(
         return _variable_length(pack, query, key, value, options)
     # Neighbouring segments of one shape go as a batch.
     runs = [(len(list(run)), *shape) for shape, run in groupby(zip(pack.query_lengths, pack.key_lengths, strict=True))]
+
+    def attend(run: tuple[int, ...], *tensors: Tensor) -> Tensor:
+        batch = (t.view(run[0], -1, *t.shape[1:]).transpose(1, 2) for t in tensors)
+        return _segments(*batch, options=options).transpose(1, 2).flatten(0, 1)
+
+    if len(runs) == 1:  # splitting and joining would copy the output and each gradient
+        return attend(runs[0], query, key, value)
     query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
-    batches = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
-    outputs = [
-        _segments(*(t.unflatten(0, (run[0], -1)).transpose(1, 2) for t in tensors), options=options)
-        for run, *tensors in batches
-    ]
-    return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
+    return torch.cat([*map(attend, runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes))])
 
 
 def _segments(query: Tensor, key: Tensor, value: Tensor, *, options: Options) -> Tensor:

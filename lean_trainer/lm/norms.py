@@ -40,7 +40,8 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         exact = rows.float()
-        scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True)
+        scale = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / weight.numel()).rsqrt_()
         ctx.save_for_backward(rows, weight, scale)
         return (exact * scale).mul_(weight).bfloat16()
 
@@ -52,4 +53,4 @@ class _RMSNorm(torch.autograd.Function):
         gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
             upstream, rows, weight.shape, mean, scale, weight, None, needed
         )
-        return gradient.add_((upstream @ weight)[..., None] * scale / len(weight)), weight_gradient, None
+        return gradient.addcmul_((upstream @ weight)[..., None], scale, value=1 / weight.numel()), weight_gradient, None

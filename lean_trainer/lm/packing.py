@@ -31,6 +31,8 @@ class Pack:
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    if first[:MIN_SHARED].tobytes() != second[:MIN_SHARED].tobytes():  # the usual case, found cheaply
+        return 0
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     length = int(differences[0]) if len(differences) else length

@@ -82,16 +82,16 @@ class CausalLM(Objective):
         if row.get("attention_mask") is not None:
             real = _integers(row, "attention_mask") != 0
             ids, labels = ids[real], labels[real]
-        targets = np.flatnonzero(labels[1:] != IGNORE)
-        for values in (ids, labels[targets + 1]):
-            if len(values) and not 0 <= values.min() <= values.max() < self.vocabulary:
-                bad = values.min() if values.min() < 0 else values.max()
-                raise UsageError(f"token id {bad} is outside the model's vocabulary of {self.vocabulary}.")
+        (targets,) = (labels[1:] != IGNORE).nonzero()
+        wanted = labels[1:][targets]
+        used = np.concatenate([ids, wanted])
+        if len(bad := used[used.view(np.uint64) >= self.vocabulary]):  # read as unsigned, a negative id is huge
+            raise UsageError(f"token id {bad[0]} is outside the model's vocabulary of {self.vocabulary}.")
         if self.positions and len(ids) > self.positions:
             raise UsageError(f"its {len(ids)} tokens are more than the model's {self.positions} positions.")
         if not request.at_targets:
             return _Row(ids, np.arange(len(ids)), ids, len(ids))
-        return _Row(ids[: targets[-1] + 1 if len(targets) else 0], targets, labels[targets + 1], len(ids))
+        return _Row(ids[: targets[-1] + 1 if len(targets) else 0], targets, wanted, len(ids))
 
     def _collated(self, rows: Sequence[Any]) -> Sequence[Any]:
         if self.collate is None or not rows:
