@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from lean_trainer.checkpoint import export, state
 from lean_trainer.errors import UsageError
 from lean_trainer.lm.head import Request
-from lean_trainer.lm.norms import lean_norms
 from lean_trainer.lora import adapter_off
 from lean_trainer.models import is_decoder, own_config, standing_in, tune_blocks
 from lean_trainer.objectives import CausalLM, ModelLoss
@@ -81,9 +80,7 @@ class Learner:
         own_config(model)
         self.objective = copy.copy(objective) if objective else CausalLM() if is_decoder(model) else ModelLoss()
         self.objective.bind(model, self.strategy, self.dtype)
-        packed = isinstance(self.objective, CausalLM) and self.objective.packed
-        eager_on_cpu = strategy.device.type == "cpu" and not compile
-        self._norms = lean_norms(model) if packed and eager_on_cpu and self.dtype == torch.bfloat16 else {}
+        self._stand_ins = {} if compile else self.objective.stand_ins
         tune_blocks(model, activation_checkpointing=activation_checkpointing, compile=compile)
         limit = settings["max_grad_norm"] or 0.0
         self.strategy.prepare(self.objective, optimizer=optimizer, dtype=self.dtype, max_grad_norm=limit)
@@ -221,7 +218,7 @@ class Learner:
             module_mode(self.model, training=training),
             torch.set_grad_enabled(grad),
             torch.autocast(self.strategy.device.type, enabled=False),
-            standing_in(self._norms),
+            standing_in(self._stand_ins),
         ):
             yield
 

@@ -36,6 +36,9 @@ class Objective(nn.Module):
 
     model: nn.Module
     collate: Collate | None
+    # Faster forwards for some of the model's modules, unless it is compiled. They hold through the backward pass too,
+    # which may recompute.
+    stand_ins: Mapping[nn.Module, Callable[..., Any]] = {}
 
     def __copy__(self) -> "Objective":
         """An unbound twin, so that one objective can be passed to several learners."""

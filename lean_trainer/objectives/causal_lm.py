@@ -14,6 +14,7 @@ from lean_trainer.errors import UsageError
 from lean_trainer.lm.attention import kernel_works, packed_attention, run_backbone
 from lean_trainer.lm.embedding import pooled_gradient
 from lean_trainer.lm.head import IGNORE, Request, read_logits, run_head
+from lean_trainer.lm.norms import lean_norms
 from lean_trainer.lm.packing import build_pack, plan_packs
 from lean_trainer.lm.probe import enable_packing
 from lean_trainer.models import has_dropout, is_decoder, is_peft, without_peft
@@ -60,6 +61,8 @@ class CausalLM(Objective):
             logger.warning("%s takes the slower, padded path: %s.", title, verdict.obstacle)
         self.rule, self.packed = verdict.rule, verdict.obstacle is None
         self.kernel = kernel_works(strategy.device, dtype)
+        on_cpu_in_bf16 = strategy.device.type == "cpu" and dtype == torch.bfloat16
+        self.stand_ins = lean_norms(model) if self.packed and on_cpu_in_bf16 else {}
         self.random = has_dropout(model)
         self.vocabulary = decoder.get_input_embeddings().weight.shape[0]
         self.positions = getattr(decoder.config.get_text_config(), "max_position_embeddings", None)
