@@ -45,8 +45,10 @@ def test_greedy_output_equals_generate(kind):
         assert completion.finished == (expected[-1] in STOPS)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_logprobs_equal_the_trainers(kind):
+@pytest.mark.parametrize(("kind", "as_on_cuda"), [*((kind, False) for kind in KINDS), ("qwen3", True)])
+def test_logprobs_equal_the_trainers(kind, as_on_cuda, monkeypatch):
+    if as_on_cuda:
+        monkeypatch.setattr(decoding, "BAG_DEVICES", ())
     learner, sampler = loaded(decoder(kind))
     settings = SamplingSettings(group_size=3, max_new_tokens=20, temperature=0.5, stop_token_ids=STOPS)
     pairs = [

@@ -13,6 +13,8 @@ from lean_trainer.lm.packing import Pack, build_pack, plan_packs
 
 PREFILL_TOKENS = 4096
 GROWTH = 32  # the completions' cache is allocated for this many more tokens at a time
+# For many thin products, a CPU's weighted sum of embeddings is twice as fast as its matrix kernel.
+BAG_DEVICES = ("cpu",)
 
 
 class Decoder:
@@ -106,9 +108,8 @@ class Decoder:
     def _per_row(self, rows: Tensor, own: Tensor) -> Tensor:
         """Multiply [heads, rows, repeats, n] by the first n lines of each row's own matrix."""
         heads, present, repeats, inner = rows.shape
-        if not rows.is_cpu:
+        if rows.device.type not in BAG_DEVICES:
             return rows @ own[:, :, :inner]
-        # For so many thin products, a CPU's weighted sum of embeddings is twice as fast as its matrix kernel.
         if (shape := (*rows.shape, own.shape[2])) not in self.bags:
             firsts = torch.arange(heads * present).repeat_interleave(repeats) * own.shape[2]
             self.bags[shape] = (firsts[:, None] + torch.arange(inner)).flatten(), torch.arange(len(firsts)) * inner
