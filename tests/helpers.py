@@ -18,7 +18,8 @@ DECODERS = {
     "mistral": SHAPE | {"sliding_window": 5},
     "gemma2": SHAPE
     | {"head_dim": 8, "sliding_window": 5, "query_pre_attn_scalar": 8}
-    | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+    | {"attn_implementation": "eager"},  # transformers 5.17 would pick SDPA, which ignores the cap
     "granite": SHAPE | {"logits_scaling": 4.0},
     "qwen3_moe": SHAPE | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 600}

@@ -207,6 +207,7 @@ def test_f4_auto_sizes_need_no_hidden_size(stage):
 
 def test_f5_data_parallel_only_when_asked(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a CUDA build may derive it from the count
     trainer = Trainer(decoder("gpt2"), TrainConfig())
     assert type(trainer.strategy) is SingleDevice
     assert not any(isinstance(module, nn.DataParallel) for module in trainer.strategy.module.modules())

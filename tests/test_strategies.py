@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -131,13 +132,29 @@ def branches(make_strategy):
     return dict(trainer.learner.named_weights())
 
 
-@pytest.mark.parametrize("layout", ["ddp2", "dp2", "fsdp2"])
+ON_OLDER_TORCH = pytest.mark.skipif(torch.__version__ < "2.13", reason="refused there, as the next test shows")
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "dp2", pytest.param("fsdp2", marks=ON_OLDER_TORCH)])
 def test_ranks_may_take_different_branches(layout):
     model = Branches()
     plain_train(
         model, batches_of(BRANCHING, 4), adamw, loss=lambda m, rows: m(**torch.utils.data.default_collate(rows))
     )
     assert_close(on(layout, branches)[-1], weights(model), 1e-6)
+
+
+def branches_on_older_torch(make_strategy):
+    with suppress(AttributeError):
+        del torch.distributed.fsdp.FSDPModule.set_reduce_scatter_unused_params
+    config = TrainConfig(batch_size=4, micro_batch_size=1)
+    assert Trainer(Branches(), config, train_data=BRANCHING[4:], strategy=make_strategy()).fit()["step"] == 1
+    with pytest.raises(UsageError, match="ranks used different weights"):
+        branches(make_strategy)
+
+
+def test_an_fsdp2_that_would_mix_up_branches_refuses_them_but_not_weights_that_no_rank_uses():
+    on("fsdp2", branches_on_older_torch)
 
 
 def mixed(make_strategy):

@@ -35,14 +35,15 @@ class FSDP2CP(DTensorStrategy):
             raise UsageError(f"FSDP2 can't shard the scalar parameter '{scalars[0]}'. Give it shape (1,), or use DDP.")
         half = self.dtype if takes_half_weights(self.model) else None  # or else autocast alone serves it
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self.used: set[str] = set()
+        self.used: list[set[str]] = []  # by each backward pass of this step
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         for unit in (*find_blocks(self.model), objective):
             own = {path: names[p] for path, p in unit.named_parameters() if not isinstance(p, DTensor)}
             self.place(unit)
             fully_shard(unit, mesh=self.mesh, mp_policy=policy)
             self._watch_use(unit, own)
-        if hasattr(objective, "set_reduce_scatter_unused_params"):  # absent from older torch
+        self.takes_branches = hasattr(objective, "set_reduce_scatter_unused_params")
+        if self.takes_branches:
             objective.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         return objective
 
@@ -52,7 +53,7 @@ class FSDP2CP(DTensorStrategy):
         def attach(module: nn.Module, inputs: Any) -> None:
             for path, name in names.items():
                 if (whole := module.get_parameter(path)).requires_grad:
-                    whole.register_post_accumulate_grad_hook(lambda _, name=name: self.used.add(name))
+                    whole.register_post_accumulate_grad_hook(lambda _, name=name: self.used[-1].add(name))
             handle.remove()
 
         handle = unit.register_forward_pre_hook(attach)
@@ -64,8 +65,16 @@ class FSDP2CP(DTensorStrategy):
             self.module.reshard()
         return outputs
 
+    def backward(self, loss: Tensor) -> None:
+        self.used.append(set())
+        super().backward(loss)
+
     def gradient_norm(self) -> float:
-        gradients = self.take_gradients(self.used)
+        if not self.takes_branches:  # older torch adds up each rank's gradients, whichever weights they belong to
+            unused = [self.trained.keys() - names for names in self.used]
+            if any(theirs != unused for theirs in self.collect(unused)):
+                raise UsageError("The ranks used different weights, which FSDP2 needs torch 2.13 for. Or use DDP.")
+        gradients = self.take_gradients(set().union(*self.used))
         self.used.clear()
         return self.global_norm(gradients)
 
