@@ -1,10 +1,13 @@
 """Faults that other trainers have had with denominators, lost gradients, hangs, rows, attention and random numbers."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -301,3 +304,35 @@ def test_two_nodes_match_one_process(tmp_path):
         [*map(json.loads, (tmp_path / name / "completions.jsonl").read_text().splitlines())] for name in ("one", "two")
     )
     assert one == two
+
+
+class HoldsALock(Exception):
+    def __init__(self):
+        super().__init__("it can't be pickled")
+        self.lock = threading.Lock()
+
+
+def outcomes_on_main():
+    ranks, outcomes = DDP(device="cpu").ranks, []
+
+    def fail(error):
+        raise error
+
+    outcomes.append(ranks.on_main(os.getpid) == ranks.collect(os.getpid())[0])
+    for error in (UsageError("bad input"), FileNotFoundError(2, "absent"), HoldsALock(), SystemExit(3)):
+        try:
+            ranks.on_main(partial(fail, error))
+        except BaseException as raised:
+            outcomes.append((type(raised).__name__, str(raised)))
+    return outcomes
+
+
+def test_every_rank_gets_the_main_ranks_result_or_error():
+    main, other = run_ranks(2, outcomes_on_main)
+    shared = [True, ("UsageError", "bad input"), ("FileNotFoundError", "[Errno 2] absent")]
+    assert main == [*shared, ("HoldsALock", "it can't be pickled"), ("SystemExit", "3")]
+    assert other == [
+        *shared,
+        ("OtherRankFailed", "Rank 0 failed with HoldsALock: it can't be pickled"),
+        ("OtherRankFailed", "Rank 0 failed with SystemExit: 3"),
+    ]

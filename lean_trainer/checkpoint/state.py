@@ -47,7 +47,7 @@ def load(path: Path, learners: Mapping[str, Saved]) -> dict[str, Any]:
     learners[""].weights_version += 1
     if strategy.loss_scale and manifest["loss_scale"]:
         strategy.loss_scale = LossScale(**manifest["loss_scale"])
-    strategy.agree()  # no rank may replace or delete the files while another still reads them
+    strategy.ranks.agree()  # no rank may replace or delete the files while another still reads them
     return manifest
 
 
@@ -107,5 +107,7 @@ def _checksums(path: Path, names: list[str], strategy: Strategy) -> dict[str, st
         except OSError:
             return None
 
-    shares = strategy.collect({name: checksum(name) for job, name in enumerate(names) if strategy.takes_turn(job)})
+    shares = strategy.ranks.collect(
+        {name: checksum(name) for job, name in enumerate(names) if strategy.ranks.takes_turn(job)}
+    )
     return dict(sorted(item for share in shares for item in share.items()))

@@ -10,7 +10,7 @@ import yaml
 
 from lean_trainer.cli.layout import Layout
 from lean_trainer.errors import UsageError, printable
-from lean_trainer.strategies.ranks import launched_ranks
+from lean_trainer.runtime.ranks import launched_ranks
 
 logger = logging.getLogger("lean_trainer")
 STRATEGIES = {"no": "single", "multi_gpu": "ddp", "multi_cpu": "ddp", "fsdp": "fsdp2", "deepspeed": "deepspeed"}

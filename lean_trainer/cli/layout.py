@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from lean_trainer.errors import UsageError
+from lean_trainer.runtime.ranks import launched_ranks
 from lean_trainer.strategies import DDP, DP, FSDP2CP, TP, DeepSpeedZeRO, SingleDevice, Strategy
-from lean_trainer.strategies.ranks import launched_ranks
 
 # The strategies that each flag goes with.
 OPTIONS = {

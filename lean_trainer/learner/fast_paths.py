@@ -16,7 +16,7 @@ from lean_trainer.models.overrides import overriding_classes, overriding_forward
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import find_blocks
 from lean_trainer.objectives.base import Objective
-from lean_trainer.private.torch import versions
+from lean_trainer.runtime.private import versions
 
 
 class FastPaths:

@@ -21,7 +21,7 @@ class Pass:
         self.key = (*key, self.strategy.data_parallel_rank)
         # A random collator is seeded, since TP and CP peers must mask the same tokens.
         seeded = nullcontext() if objective.collate is None else seeded_host(derive_seed("collate", *self.key))
-        with self.strategy.failing_together(), seeded:
+        with self.strategy.ranks.failing_together(), seeded:
             self.batches = objective.micro_batches(rows, request, limits)
         weight, tokens = sum(batch.weight for batch in self.batches), sum(batch.tokens for batch in self.batches)
         counts, *totals = zip(*self.strategy.gather([(len(self.batches), weight, tokens, len(rows))]), strict=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain
@@ -18,10 +17,9 @@ from lean_trainer.errors import UsageError
 from lean_trainer.models.held_types import held_types
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import stored_tensors
-from lean_trainer.private.torch import multiply_all
-from lean_trainer.strategies.control import Control
+from lean_trainer.runtime.private import multiply_all
+from lean_trainer.runtime.ranks import Ranks, all_gather, pick_device
 from lean_trainer.strategies.loss_scale import LossScale
-from lean_trainer.strategies.ranks import join_ranks, pick_device, split_ranks
 
 T = TypeVar("T")
 OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], Optimizer]
@@ -42,15 +40,10 @@ class Strategy:
     same order.
     """
 
-    is_main = True
-    is_first_peer = True  # of the TP or CP ranks that work on the same rows
-    data_parallel_group: dist.ProcessGroup | None = None
     data_parallel_rank = 0
     data_parallel_size = 1
-    peer_group: dist.ProcessGroup | None = None  # the TP or CP ranks that work on this rank's rows
     context_parallel_rank = 0
     context_parallel_size = 1
-    control: Control | None = None
     prepared = False
     # Whether to compile by default. A block must hold no collective, since each rank checks its compiler on its own.
     allows_compile = False
@@ -62,18 +55,28 @@ class Strategy:
         if timeout is not None and not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a number of seconds above 0, not {timeout}.")
         self.timeout = timedelta(seconds=timeout or 1800)
+        self.ranks = Ranks(self.timeout)
         self.device = pick_device(device)
         self.devices = [self.device]  # `forward` runs one micro-batch on each
 
-    def join(self, peers: int = 1, option: str = "peers") -> None:
-        """Meet the other ranks. Each run of `peers` neighbours is one data-parallel rank."""
-        join_ranks(self.device, self.timeout)
-        self.data_parallel_group, self.peer_group = split_ranks(peers, option, self.timeout)
-        self.data_parallel_rank = self.data_parallel_group.rank()
-        self.data_parallel_size = self.data_parallel_group.size()
-        self.is_main, self.is_first_peer = dist.get_rank() == 0, dist.get_rank() % peers == 0
-        if dist.get_world_size() > 1 and dist.get_backend() != "fake":  # a fake group has no other ranks to meet
-            self.control = Control(self.timeout)
+    def join(self, peers: int = 1, *, option: str = "peers") -> None:
+        """Meet the other ranks. Each run of `peers` neighbours works on the same rows, as one data-parallel rank.
+
+        `option` is what error messages call that number.
+        """
+        self.ranks.join(self.device, peers, option)
+        self.data_parallel_rank, self.data_parallel_size = self.ranks.rank // peers, self.ranks.size // peers
+
+    @property
+    def is_main(self) -> bool:
+        return self.ranks.is_main
+
+    is_first_peer = property(lambda self: self.ranks.is_group_leader)  # MOVED
+    agree = property(lambda self: self.ranks.agree)  # MOVED
+    collect = property(lambda self: self.ranks.collect)  # MOVED
+    failing_together = property(lambda self: self.ranks.failing_together)  # MOVED
+    announce_failure = property(lambda self: self.ranks.announce_failure)  # MOVED
+    takes_turn = property(lambda self: self.ranks.takes_turn)  # MOVED
 
     # Preparing
 
@@ -132,56 +135,23 @@ class Strategy:
 
     def gather(self, results: Sequence[T]) -> list[T]:
         """The inverse of `shard`: every data-parallel rank's results, once each and in order."""
-        self.agree()
+        self.ranks.agree()
         if self.data_parallel_size == 1:
             return list(results)
-        shares: list[Any] = [None] * self.data_parallel_size
-        dist.all_gather_object(shares, list(results), group=self.data_parallel_group)
-        return list(chain.from_iterable(shares))
+        return list(chain.from_iterable(all_gather(list(results), self.ranks.data_parallel_group)))
 
     def reduce(self, values: Sequence[float], op: Literal["sum", "max"] = "sum") -> list[float]:
         """Each value's sum or maximum over the data-parallel ranks."""
         table = torch.tensor(self.gather([[float(value) for value in values]]), dtype=torch.float64)
         return {"sum": table.sum, "max": table.amax}[op](0).tolist()  # type: ignore[operator]
 
-    def agree(self, flag: bool = False) -> bool:
-        """Whether any rank at all raised the flag. It is also the barrier, and raises if another rank has failed."""
-        return self.control.meet(bool(flag)) if self.control else flag
-
     def broadcast(self, compute: Callable[[], T]) -> T:
-        """Call `compute` on the first of this rank's TP or CP peers, and return its value on all of them."""
-        with self.failing_together():
-            box: list[Any] = [compute() if self.is_first_peer else None]
-        if self.peer_group is not None:
-            dist.broadcast_object_list(box, group=self.peer_group, group_src=0)
+        """Call `compute` on the first of the ranks that work on the same rows, and return its value on all of them."""
+        with self.ranks.failing_together():
+            box: list[Any] = [compute() if self.ranks.is_group_leader else None]
+        if self.ranks.model_parallel_group is not None:
+            dist.broadcast_object_list(box, group=self.ranks.model_parallel_group, group_src=0)
         return box[0]
-
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """For work that holds no collective: if it raises on one rank, the others raise `OtherRankFailed`."""
-        try:
-            yield
-        except BaseException as error:
-            self.announce_failure(error, self.timeout)
-            raise
-        self.agree()
-
-    def announce_failure(self, error: BaseException, patience: timedelta) -> bool:
-        """Tell the other ranks, at their next exchange. Return whether all have heard, and so can save together."""
-        return self.control.announce(error, patience) if self.control else True
-
-    def takes_turn(self, job: int) -> bool:
-        """Whether numbered job `job` falls to this rank. Exactly one rank says yes, and job 0 is the main rank's."""
-        return self.data_parallel_group is None or job % dist.get_world_size() == dist.get_rank()
-
-    def collect(self, value: T) -> list[T]:
-        """One value from every rank, peers included, the main rank's first."""
-        if self.data_parallel_group is None:
-            return [value]
-        self.agree()
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
 
     # Context parallelism
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lean_trainer.private.torch import remove_ddp_hooks
+from lean_trainer.runtime.private import remove_ddp_hooks
 from lean_trainer.strategies.base import Strategy
 
 

@@ -50,9 +50,9 @@ class DeepSpeedZeRO(Strategy):
         # Stage 3 and AutoTP put collectives in a block. Stages 1 to 3 keep half weights of their own.
         self.allows_compile = self.config.stage < 3 and self.tp == 1
         self.keeps_weights = self.config.stage == 0
-        self.join(self.tp, "tp")
+        self.join(self.tp, option="tp")
         deepspeed.init_distributed(verbose=False)
-        private.lend_groups(self.data_parallel_group, self.peer_group)
+        private.lend_groups(self.ranks.data_parallel_group, self.ranks.model_parallel_group)
 
     def fill(self, settings: dict[str, Any]) -> dict[str, Any]:
         return self.config.fill(settings, self.data_parallel_size)
@@ -215,16 +215,20 @@ class DeepSpeedZeRO(Strategy):
             shape = self.parameters[name].shape if name in self.cuts else self.weight_specs[name].shape
             whole = torch.zeros(shape, dtype=share.dtype, device=self.device)
             whole.view(-1)[self.spans[name]] = share.flatten()
-            dist.all_reduce(whole, group=self.data_parallel_group)
+            dist.all_reduce(whole, group=self.ranks.data_parallel_group)
             share = whole
         if name in self.cuts:
             parts = [torch.empty_like(share, device=self.device) for _ in range(self.tp)]
-            dist.all_gather(parts, share.to(self.device).contiguous(), group=self.peer_group)
+            dist.all_gather(parts, share.to(self.device).contiguous(), group=self.ranks.model_parallel_group)
             share = torch.cat(parts, self.cuts[name])
         return share
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
-        return whole.chunk(self.tp, self.cuts[name])[dist.get_rank(self.peer_group)] if name in self.cuts else whole
+        return (
+            whole.chunk(self.tp, self.cuts[name])[dist.get_rank(self.ranks.model_parallel_group)]
+            if name in self.cuts
+            else whole
+        )
 
     def share_of(self, name: str, whole: Tensor) -> Tensor:
         whole = self._cut(name, whole)

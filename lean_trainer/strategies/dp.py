@@ -10,9 +10,9 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from lean_trainer.errors import UsageError
-from lean_trainer.private.torch import shallow_replica
+from lean_trainer.runtime.private import shallow_replica
+from lean_trainer.runtime.ranks import pick_device, require_one_rank
 from lean_trainer.strategies.base import Strategy
-from lean_trainer.strategies.ranks import pick_device, require_one_rank
 
 
 class DP(Strategy):

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import find_blocks, takes_half_weights
-from lean_trainer.private.torch import reset_fsdp
+from lean_trainer.runtime.private import reset_fsdp
 from lean_trainer.strategies.base import Attend
 from lean_trainer.strategies.dtensor import DTensorStrategy
 from lean_trainer.strategies.ulysses import JoinTokens, ulysses
@@ -26,7 +26,7 @@ class FSDP2CP(DTensorStrategy):
     ) -> None:
         super().__init__(device=device, timeout=timeout)
         self.allows_compile = cp == 1
-        self.join(cp, "cp")
+        self.join(cp, option="cp")
         self.context_parallel_size, self.context_parallel_rank = cp, dist.get_rank() % cp
         ranks = dist.get_world_size()
         if replicas < 1 or ranks % replicas:
@@ -87,7 +87,7 @@ class FSDP2CP(DTensorStrategy):
     def gradient_norm(self) -> float:
         if not self.takes_branches:  # older torch adds up each rank's gradients, whichever weights they belong to
             unused = [self.trained.keys() - names for names in self.used]
-            if any(theirs != unused for theirs in self.collect(unused)):
+            if any(theirs != unused for theirs in self.ranks.collect(unused)):
                 raise UsageError("The ranks used different weights, which FSDP2 needs torch 2.13 for. Or use DDP.")
         gradients = self.take_gradients(set().union(*self.used))
         self.used.clear()
@@ -104,7 +104,11 @@ class FSDP2CP(DTensorStrategy):
         return tensor.chunk(self.context_parallel_size)[self.context_parallel_rank]
 
     def join_tokens(self, tensor: Tensor) -> Tensor:
-        return tensor if self.peer_group is None else JoinTokens.apply(tensor, self.peer_group)
+        return (
+            tensor
+            if self.ranks.model_parallel_group is None
+            else JoinTokens.apply(tensor, self.ranks.model_parallel_group)
+        )
 
     def wrap_attention(self, attend: Attend) -> Attend:
-        return attend if self.peer_group is None else ulysses(attend, self.peer_group)
+        return attend if self.ranks.model_parallel_group is None else ulysses(attend, self.ranks.model_parallel_group)

@@ -2,8 +2,8 @@
 
 import torch
 
+from lean_trainer.runtime.ranks import require_one_rank
 from lean_trainer.strategies.base import Strategy
-from lean_trainer.strategies.ranks import require_one_rank
 
 
 class SingleDevice(Strategy):

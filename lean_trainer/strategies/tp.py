@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from lean_trainer.errors import UsageError
 from lean_trainer.models.towers import backbone
+from lean_trainer.runtime.ranks import launched_ranks
 from lean_trainer.strategies.dtensor import DTensorStrategy
-from lean_trainer.strategies.ranks import launched_ranks
 from lean_trainer.strategies.shards import tensor_parallel_plan
 
 STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -37,8 +37,12 @@ class TP(DTensorStrategy):
         super().__init__(device=device, timeout=timeout)
         self.tp = launched_ranks() if tp is None else tp
         self.allows_compile = self.tp == 1
-        self.join(self.tp, "tp")
-        self.mesh = DeviceMesh.from_group(self.peer_group, self.device.type) if self.peer_group else None
+        self.join(self.tp, option="tp")
+        self.mesh = (
+            DeviceMesh.from_group(self.ranks.model_parallel_group, self.device.type)
+            if self.ranks.model_parallel_group
+            else None
+        )
 
     def wrap(self, objective: nn.Module) -> nn.Module:
         plan = self._plan()
@@ -73,7 +77,7 @@ class TP(DTensorStrategy):
         for name, gradient in gradients.items():
             weight = self.parameters[name]
             if isinstance(weight, DTensor):
-                group, copies = self.data_parallel_group, self.data_parallel_size
+                group, copies = self.ranks.data_parallel_group, self.data_parallel_size
             else:
                 # Peers hold parts of a per-head gradient, and copies of any other: averaging those stops drift.
                 group, copies = None, self.data_parallel_size * (1 if weight in self.per_head else self.tp)
