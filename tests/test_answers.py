@@ -10,10 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from lean_trainer.rl import math_worker
-from lean_trainer.rl.answers import INSTRUCTION, NUMBER, answer_reward, format_reward, text_of, with_instruction
-from lean_trainer.rl.final_answer import MAX_REPLY
-from lean_trainer.rl.math_worker import WORKER, Worker
+from lean_trainer.rl.answers import (
+    INSTRUCTION,
+    NUMBER,
+    answer_reward,
+    format_reward,
+    math_worker,
+    text_of,
+    with_instruction,
+)
+from lean_trainer.rl.answers.final_answer import MAX_REPLY
+from lean_trainer.rl.answers.math_worker import WORKER, Worker
 
 TOWER = "9^{9^{9^9}}"
 

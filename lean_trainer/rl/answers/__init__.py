@@ -8,8 +8,17 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from lean_trainer.rl.final_answer import HEDGE, NUMBER, WORD, hash_marks, last_number, marked_answers, reply_of, tidy
-from lean_trainer.rl.math_worker import equivalent
+from lean_trainer.rl.answers.final_answer import (
+    HEDGE,
+    NUMBER,
+    WORD,
+    hash_marks,
+    last_number,
+    marked_answers,
+    reply_of,
+    tidy,
+)
+from lean_trainer.rl.answers.math_worker import equivalent
 
 __all__ = ["INSTRUCTION", "answer_reward", "format_reward", "with_instruction"]
 
