@@ -9,6 +9,10 @@ from lean_trainer.trainer.config import TrainConfig
 
 @dataclass(kw_only=True)
 class GRPOConfig(TrainConfig):
+    batch_size: int = 8
+    """Prompts in a step, over all ranks."""
+    lr: float | None = 1e-6
+    """The peak learning rate."""
     group_size: int = 8
     """Completions sampled for each prompt."""
     max_new_tokens: int = 256
@@ -80,10 +84,12 @@ class GRPOConfig(TrainConfig):
 
 @dataclass(kw_only=True)
 class DPOConfig(TrainConfig):
+    lr: float | None = 1e-6
+    """The peak learning rate."""
     beta: float = 0.1
     """How strongly the policy is held to its reference: the scale of the log-ratios in the loss."""
     max_length: int | None = None
-    """The most tokens in a prompt and one reply. Longer replies are cut. Unset: nothing is cut."""
+    """The most tokens in a prompt and one reply. Longer pairs are cut. Unset: the model's positions."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

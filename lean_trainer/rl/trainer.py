@@ -57,7 +57,7 @@ class GRPOTrainer(Trainer):
         if sampler is not None and config.sampler_cache_gib is not None:
             raise UsageError("sampler_cache_gib is for the built-in sampler, and another was passed. Unset it.")
         strategy = strategy or SingleDevice()
-        config = config.filled(strategy, lr=None if optimizer else 1e-6, batch_size=8)
+        config = config.filled(strategy)
         if config.max_refills and needs_total(config) and not config.max_steps:
             raise UsageError("Refills make the number of steps unknown, which this schedule needs. Set max_steps.")
         # Just under the ranks' own timeout, so that they can still save together.
@@ -121,7 +121,7 @@ class DPOTrainer(Trainer):
     ) -> None:
         _require_decoder(model, "DPO")
         strategy = strategy or SingleDevice()
-        config = config.filled(strategy, lr=None if optimizer else 1e-6)
+        config = config.filled(strategy)
         reference = Reference(model, config, strategy)
         super().__init__(
             model,
