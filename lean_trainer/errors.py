@@ -1,12 +1,35 @@
-"""The errors that `lean-train` reports as one short message, with no traceback."""
+"""The errors that `lean-train` reports as one short message, and what makes text safe to show."""
 
 import math
+import os
 import re
+from typing import Any
 
 __all__ = ["Interrupted", "OtherRankFailed", "TrainingError", "UsageError", "printable"]
 
 # Control characters other than tab and line feed, text-direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+MASK = "***"
+_SECRET_NAME = (
+    r"(?:(?:api|access|secret|private|auth|subscription)[_-]?keys?|(?:api|access|auth|bearer|refresh|hf|hub)[_-]?token"
+    r"|password|passwd|passphrase|secret|credentials?|authorization)"
+)
+# Each matches a secret, after a group with the text that gives it away.
+_SECRETS_IN_TEXT = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://[^\s/:@]{0,200}:)(?!\d+/)[^\s\"]{1,500}(?=@)",  # a URL's password
+        r"(https?://)[^\s/:@?]{1,500}(?=@)",  # a token in place of the user's name
+        r"([?&](?:[\w.-]{0,40}(?:key|token|secret|password|signature|credential)|sig|auth|pwd|appid)=)[^\s&#'\"]+",
+        r"(authorization['\"]?[:=] ?b?['\"]?(?:bearer|basic|token) |\bbearer (?=[a-z.]*[\d_-]|\w{16}))[\w.~+/=-]+",
+        rf"({_SECRET_NAME}['\"]? ?[:=] ?b?['\"])(?!bearer |basic |token )[^'\"\n]+",
+        rf"({_SECRET_NAME}=|api[_-]?key: |--[\w-]{{0,40}}{_SECRET_NAME} (?=[a-z]*[\d_-]))[^\s&,)'\"]+",
+        r"(\b)(?:sk-|hf_|gh[pousr]_|github_pat_|xox[abp]-|AIza)(?=[a-z_-]{0,99}\d)[\w-]{20,}",  # well-known keys
+    )
+]
+_SHORTEST_KNOWN_SECRET = 8  # a shorter one, such as vLLM's "EMPTY", could be ordinary text
+_known_secrets: set[str] = set()
 
 
 def printable(text: str) -> str:
@@ -14,7 +37,46 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class UsageError(ValueError):
+def masked(text: str) -> str:
+    """The text with `***` for passwords, keys and tokens: what looks like one, and what this process was given."""
+    known = _known_secrets | {value for name, value in os.environ.items() if is_secret(name, value)}
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_KNOWN_SECRET:
+            text = text.replace(secret, MASK)
+    for pattern in _SECRETS_IN_TEXT:
+        text = pattern.sub(rf"\1{MASK}", text)
+    return text
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether a setting holds a credential. `judge_key="k3y-..."` does, and `answer_key="gold"` names a column."""
+    name = name.lower().rstrip("_0123456789")
+    if not isinstance(value, str) or not value:
+        return False
+    if re.search(f"{_SECRET_NAME}$", name):
+        return True
+    is_word = re.fullmatch(r"[a-z_.]+\d?|.{,7}|.*[\s<\[].*", value, re.DOTALL)  # or a tokenizer's token, as "<|end|>"
+    return bool(re.search(r"(^|[_-])(key|token)$", name)) and not is_word
+
+
+def masked_settings(value: Any, name: str = "") -> Any:
+    """JSON values with their secrets masked. From now on `masked` knows those secrets, wherever a text quotes them."""
+    if isinstance(value, dict):
+        return {key: masked_settings(each, str(key)) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked_settings(each, name) for each in value]
+    if is_secret(name, value):
+        _known_secrets.add(value)
+        return MASK
+    return masked(value) if isinstance(value, str) else value
+
+
+class _MaskedError(Exception):
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(masked(part) if isinstance(part, str) else part for part in parts))
+
+
+class UsageError(_MaskedError, ValueError):
     """Input or a setting that can't be used. The message names the cause and the way out."""
 
 
@@ -25,7 +87,7 @@ def require_in_range(name: str, value: float | None, *, at_least: float = -math.
         raise UsageError(f"{name} must be {bound}, not {value}.")
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_MaskedError, RuntimeError):
     """A run that started and can't go on."""
 
 
