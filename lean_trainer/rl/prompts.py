@@ -46,16 +46,17 @@ class Prompts:
             )
         self.longest_episode: int | None = config.max_episode_tokens or self._positions
 
-    def of(self, row: Any, prompt: Any = None) -> Prompt:
-        """`prompt` takes the place of the row's own."""
+    def of(self, row: Any, prompt: Any = None, *, tools: list[dict[str, Any]] | None = None) -> Prompt:
+        """`prompt` takes the place of the row's own, and `tools`, which are schemas, that of all others."""
         if not isinstance(row, Mapping) or not (prompt or row.get("prompt")):
             found = f"the columns {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
             raise UsageError(f"a row needs a `prompt` (text or messages) that isn't empty, and this is {found}.")
         own = unpadded(row, self.padded_columns)
-        text, tools = prompt or own["prompt"], self.tools or own.get("tools")
-        if self.tools and own.get("tools"):
+        text, passed = prompt or own["prompt"], self.tools if tools is None else tools
+        if tools is None and self.tools and own.get("tools"):
             raise UsageError("it has `tools` of its own, beside those that were passed. Remove one of the two.")
-        if tools and self.tools and isinstance(text, str):
+        tools = (passed or own.get("tools")) if tools is None else (tools or None)
+        if passed and isinstance(text, str):
             raise UsageError(
                 "its prompt is a string, and only a chat template can show the tools. Give it as messages."
             )
