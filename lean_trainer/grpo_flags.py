@@ -13,8 +13,8 @@ from lean_trainer.recipe_parts import DecoderFlags, prepared_splits
 from lean_trainer.rl import GRPOConfig, GRPOTrainer, RewardModel, VLLMSampler
 from lean_trainer.rl.prompts import Prompts, fitting_prompts
 from lean_trainer.rl.tools import schema_of
+from lean_trainer.runtime.user_code import find_in_file
 from lean_trainer.strategies import Strategy
-from lean_trainer.user_code import find_in_file
 
 __all__ = ["GRPOFlags"]
 

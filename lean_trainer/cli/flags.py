@@ -1,5 +1,6 @@
 """Parses a recipe's flags and the layout's."""
 
+from dataclasses import MISSING, fields
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import tyro
@@ -9,6 +10,7 @@ from lean_trainer.trainer.config import TrainConfig
 
 # Make --compile and --no-compile switches, though the field may be unset. Done here, so the library needs no tyro.
 TrainConfig.__annotations__["compile"] = tyro.conf.DisallowNone[bool | None]  # type: ignore[misc]
+TrainConfig.__annotations__["_defaults"] = tyro.conf.Suppress[dict[str, Any] | None]  # type: ignore[misc]
 
 
 def parse(recipe: Any, name: str, words: list[str]) -> tuple[Any, Layout, list[str]]:
@@ -16,7 +18,15 @@ def parse(recipe: Any, name: str, words: list[str]) -> tuple[Any, Layout, list[s
     words, warnings = _merge_repeats(words, get_type_hints(recipe.Config))
     both = tuple[Annotated[recipe.Config, tyro.conf.arg(name="")], Annotated[Layout, tyro.conf.arg(name="")]]
     config, layout = tyro.cli(both, args=words, prog=f"lean-train {name}", description=recipe.__doc__)
+    if isinstance(config, TrainConfig):  # tyro passes every field, so tell the config which ones weren't typed
+        typed = {_field(word) for word in words if word.startswith("--")}
+        untyped = [each for each in fields(config) if each.name not in typed and each.default is not MISSING]
+        config._defaults = {each.name: each.default for each in untyped}
     return config, layout, warnings
+
+
+def _field(flag: str) -> str:
+    return flag.partition("=")[0].replace("-", "_").removeprefix("__").removeprefix("no_")
 
 
 def _merge_repeats(words: list[str], types: dict[str, Any]) -> tuple[list[str], list[str]]:
@@ -33,7 +43,7 @@ def _merge_repeats(words: list[str], types: dict[str, Any]) -> tuple[list[str], 
     for group in groups:
         flag, equals, value = group[0].partition("=")
         flag, values = flag.replace("_", "-"), [value, *group[1:]] if equals else group[1:]
-        field = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+        field = _field(flag)
         if field in earlier and _takes_list(types.get(field)):
             values = earlier[field][1:] + values
             group = [flag, *values]  # tyro keeps the last, which now has them all

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from lean_trainer.errors import UsageError
-from lean_trainer.user_code import import_file
+from lean_trainer.runtime.user_code import import_file
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("[a-z]*.py"))}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lean_trainer import Strategy, UsageError, load_tokenizer
-from lean_trainer.builtin_tools import calculator_tokenizer, right_answer, right_call, sum_task, warmed_up_model
+from lean_trainer.builtin.calculator import calculator_tokenizer, right_answer, right_call, sum_task, warmed_up_model
 from lean_trainer.grpo_flags import GRPOFlags
 from lean_trainer.loading import load_config
 from lean_trainer.models import is_peft

@@ -1,27 +1,30 @@
 """A run's settings."""
 
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.learner.learner import Precision, default_precision
 from lean_trainer.strategies import Strategy
 
-# What an unset field becomes if the strategy's own file doesn't set it either.
-DEFAULTS = {
-    **{"batch_size": 32, "algorithm": "adamw", "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0},
-    **{"schedule": "constant", "warmup": 0, "warmup_shape": "linear", "warmup_lr": 0.0, "final_lr": 0.0},
-    "max_grad_norm": 1.0,
-}
+# The settings that a strategy's own file, such as DeepSpeed's, may hold.
+FILE_SETTINGS = (
+    *("batch_size", "micro_batch_size", "max_steps", "precision", "max_grad_norm"),
+    *("optim", "betas", "eps", "weight_decay"),
+    *("lr", "schedule", "warmup", "warmup_shape", "warmup_lr", "final_lr"),
+)
+DEFAULTS = {"batch_size": 32, "algorithm": "adamw", "optim": "adamw"}  # MOVED
 
 
 @dataclass(kw_only=True)
 class TrainConfig:
+    """A config remembers which fields it was given. A preset or a DeepSpeed file may change the others, never those."""
+
     output_dir: str | None = None
     """Where metrics, checkpoints and the final model go. Running again on it resumes. Unset: nothing is written."""
-    batch_size: int | None = None
-    """Rows in a step, over all ranks (prompts in GRPO, pairs in DPO). Unset: 32."""
+    batch_size: int = 32
+    """Rows in a step, over all ranks (prompts in GRPO, pairs in DPO)."""
     epochs: int | None = None
     """Passes over the data. Unset: 1, or as many as max_steps takes."""
     max_steps: int | None = None
@@ -30,32 +33,32 @@ class TrainConfig:
     shuffle: bool = True
     """Visit the rows in an order drawn from the seed and the epoch. A stream keeps its own order."""
 
-    lr: float | None = None
-    """The peak learning rate. Unset: 5e-5, or that of the optimizer you pass."""
-    schedule: Literal["constant", "linear", "cosine"] | None = None
-    """How the rate decays after warm-up. Unset: constant."""
-    warmup: float | None = None
+    lr: float | None = 5e-5
+    """The peak learning rate. With an optimizer that you pass, the default is that optimizer's rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate decays after warm-up."""
+    warmup: float = 0
     """Warm-up steps, or if below 1 their share of the run."""
-    warmup_shape: Literal["linear", "log"] | None = None
-    warmup_lr: float | None = None
-    """The rate that warm-up starts from. Unset: 0."""
-    final_lr: float | None = None
-    """The rate that decay ends at. Unset: 0."""
-    algorithm: Literal["adamw", "adam", "sgd"] | None = None
-    """Unset: adamw."""
-    betas: tuple[float, float] | None = None
-    eps: float | None = None
-    weight_decay: float | None = None
-    """Norms and biases get none. Unset: 0."""
-    max_grad_norm: float | None = None
-    """0 turns clipping off. Unset: 1."""
+    warmup_shape: Literal["linear", "log"] = "linear"
+    warmup_lr: float = 0.0
+    """The rate that warm-up starts from."""
+    final_lr: float = 0.0
+    """The rate that decay ends at."""
+    optim: Literal["adamw", "adam", "sgd"] = "adamw"
+    """The optimizer."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    """Norms and biases get none."""
+    max_grad_norm: float = 1.0
+    """0 turns clipping off."""
 
     precision: Precision = "auto"
     """The type of the computation. auto is bf16 on a GPU that has it, else fp32. Master weights are always fp32."""
     micro_batch_tokens: int | None = None
-    """Tokens in one forward pass. It bounds memory and changes no result. Unset: 8192 on a GPU, 1024 on a CPU."""
+    """Tokens in one forward pass, to bound memory. A row is never split. Unset: 8192 on a GPU, 1024 on a CPU."""
     micro_batch_size: int | None = None
-    """Rows in one forward pass. It bounds memory and changes no result."""
+    """Rows in one forward pass, to bound memory."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: less memory, a third more work."""
     compile: bool | None = None
@@ -66,7 +69,7 @@ class TrainConfig:
     eval_every: int | None = None
     """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     save_every: int | None = 500
-    """Write a checkpoint every so many steps, at the end, and on a signal or an error. Unset: on the last two."""
+    """Write a checkpoint every so many steps, at the end, and on a signal or an error. None: only on those two."""
     keep_last: int = 2
     """How many of the newest checkpoints to keep."""
     keep_best: str | None = None
@@ -82,6 +85,9 @@ class TrainConfig:
     report_to: tuple[str, ...] = ()
     """Trackers, by accelerate's names: tensorboard, wandb, mlflow, ..."""
 
+    # The fields that weren't given, with their defaults. It is itself a field, so that `dataclasses.replace` keeps it.
+    _defaults: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
     # These may differ when a run resumes. Subclasses add their own.
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"output_dir", "epochs", "max_steps", "micro_batch_tokens", "micro_batch_size", "activation_checkpointing"}
@@ -89,15 +95,23 @@ class TrainConfig:
         | {"merge_lora", "export_dtype", "save_buffer_gib"}
     )
 
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        config = super().__new__(cls)
+        vars(config)["_keywords"] = set(keywords)  # `__init__` can't tell a default from the same value passed in
+        return config
+
     def __post_init__(self) -> None:
+        passed = vars(self).pop("_keywords", ())
+        if self._defaults is None:
+            self._defaults = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in passed}
         counts = ("batch_size", "epochs", "max_steps", "micro_batch_tokens", "micro_batch_size", "eval_every")
         self.require_at_least(1, *counts, "save_every", "keep_last")
         self.require_at_least(0, "lr", "warmup", "warmup_lr", "final_lr", "eps", "weight_decay", "max_grad_norm")
         self.require_at_least(0, "workers", "save_buffer_gib")
-        for field in fields(self):
-            kinds = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
-            if kinds and (value := getattr(self, field.name)) not in (None, *get_args(kinds[0])):
-                raise UsageError(f"{field.name} must be one of {', '.join(get_args(kinds[0]))}, not {value!r}.")
+        for each in fields(self):
+            kinds = [kind for kind in (each.type, *get_args(each.type)) if get_origin(kind) is Literal]
+            if kinds and (value := getattr(self, each.name)) not in (None, *get_args(kinds[0])):
+                raise UsageError(f"{each.name} must be one of {', '.join(get_args(kinds[0]))}, not {value!r}.")
         for name in (*counts, "save_every", "keep_last", "workers"):
             if (value := getattr(self, name)) is not None and value != int(value):
                 raise UsageError(f"{name} must be a whole number, not {value}.")
@@ -111,14 +125,41 @@ class TrainConfig:
         for name in names:
             require_in_range(name, getattr(self, name), at_least=least)
 
+    def is_set(self, name: str) -> bool:
+        """Whether the field was passed, typed as a flag, or changed since. It may still equal the default."""
+        defaults = self._defaults or {}
+        return name not in defaults or getattr(self, name) != defaults[name]
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with other defaults, as for a preset. The fields that are set stay as they are."""
+        if unknown := defaults.keys() - self.settings().keys():
+            raise UsageError(f"{type(self).__name__} has no field {min(unknown)}.")
+        changes = {name: value for name, value in defaults.items() if not self.is_set(name)}
+        return replace(self, **changes, _defaults=(self._defaults or {}) | changes)
+
     def filled(self, strategy: Strategy, **defaults: Any) -> Self:
-        """A copy whose unset fields come from the strategy's own file, then from `defaults`, then from the library."""
-        settings = {name: getattr(self, name) for name in (*DEFAULTS, "lr", "max_steps", "micro_batch_size")}
-        settings = strategy.fill(settings | {"precision": None if self.precision == "auto" else self.precision})
-        for name, default in (DEFAULTS | {"precision": default_precision(strategy.device)} | defaults).items():
-            if settings.setdefault(name, getattr(self, name)) is None:
-                settings[name] = default
-        return replace(self, **settings)
+        """A copy whose unset fields take their values from the strategy's own file, or else from `defaults`.
+
+        Those fields then count as set. A file that contradicts a field that was set is an error.
+        """
+        given = {name: getattr(self, name) if self.is_set(name) else None for name in (*FILE_SETTINGS, *defaults)}
+        if self.precision == "auto":
+            given["precision"] = None
+            defaults.setdefault("precision", default_precision(strategy.device))
+        given["algorithm"] = given["optim"]  # MOVED
+        settled = given | strategy.fill(given)
+        settled["optim"] = settled.pop("algorithm") or settled["optim"]  # MOVED
+        changes = defaults | {name: value for name, value in settled.items() if value is not None}
+        for name in settled.keys() - changes.keys():
+            if self.is_set(name):  # to None, which asks for the default
+                changes[name] = getattr(type(self), name)
+        unset = {name: value for name, value in (self._defaults or {}).items() if name not in changes}
+        return replace(self, **changes, _defaults=unset)
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "_defaults"}
 
     def learning_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in self.FREE}
+        return {name: value for name, value in self.settings().items() if name not in self.FREE}
+
+    algorithm = property(lambda self: self.optim)  # MOVED

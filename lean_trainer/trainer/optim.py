@@ -1,6 +1,5 @@
 """The default optimizer, and the learning-rate schedule."""
 
-import logging
 import math
 from typing import Any
 
@@ -9,10 +8,9 @@ from torch import nn
 
 from lean_trainer.errors import UsageError
 from lean_trainer.strategies.base import OptimizerFactory
-from lean_trainer.trainer.config import DEFAULTS, TrainConfig
+from lean_trainer.trainer.config import TrainConfig
 
-DEFAULT_LR = 5e-5
-logger = logging.getLogger("lean_trainer")
+DEFAULT_LR = 5e-5  # MOVED
 
 
 def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory:
@@ -31,21 +29,32 @@ def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
         groups = [group for group in groups if group["params"]]
         options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
-        if config.algorithm == "sgd":
+        if config.optim == "sgd":
             return torch.optim.SGD(groups, **options)
         options |= {"betas": config.betas, "eps": config.eps, "fused": True}
-        return (torch.optim.Adam if config.algorithm == "adam" else torch.optim.AdamW)(groups, **options)
+        return (torch.optim.Adam if config.optim == "adam" else torch.optim.AdamW)(groups, **options)
 
     return build
 
 
-def warn_of_unused_settings(config: TrainConfig, optimizer: torch.optim.Optimizer) -> None:
-    """Name the config's settings for the default optimizer that the user's own optimizer doesn't have."""
-    own = {name: [group.get(name) for group in optimizer.param_groups] for name in ("betas", "eps", "weight_decay")}
-    own["algorithm"] = [type(optimizer).__name__.lower()]
+def refuse_unused_settings(config: TrainConfig, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse a setting for the default optimizer, unless the user's own optimizer has that value too."""
+    groups, kind = optimizer.param_groups, type(optimizer).__name__
+    own = {name: [group.get(name) for group in groups] for name in ("eps", "weight_decay")}
+    own["betas"] = [tuple(group.get("betas", ())) for group in groups]
+    own["optim"] = [kind.lower()]
+    if kind in ("Adam", "AdamW") and not any(own["weight_decay"]):  # they differ only in how they decay
+        own["optim"] = ["adam", "adamw"]
     for name, values in own.items():
-        if (value := getattr(config, name)) not in (DEFAULTS[name], *values):
-            logger.warning("%s=%s has no effect, since you passed an optimizer. Set it there.", name, value)
+        value = tuple(config.betas) if name == "betas" else getattr(config, name)
+        if value not in values and (config.is_set(name) or value != getattr(TrainConfig, name)):
+            raise UsageError(
+                f"{name}={value!r} is for the default optimizer, and you passed your own ({kind}). "
+                "Set it there, and drop it from the config."
+            )
+
+
+warn_of_unused_settings = refuse_unused_settings  # MOVED
 
 
 def group_rates(optimizer: torch.optim.Optimizer) -> list[float]:
@@ -60,18 +69,18 @@ def group_rates(optimizer: torch.optim.Optimizer) -> list[float]:
 
 def needs_total(config: TrainConfig) -> bool:
     """Whether the rates depend on the length of the run."""
-    return config.schedule != "constant" or 0 < (config.warmup or 0) < 1
+    return config.schedule != "constant" or 0 < config.warmup < 1
 
 
 def learning_rate(config: TrainConfig, peak: float, update: int, total: int | None) -> float:
     """The rate of update number `update`, counted from 0. As in transformers, warm-up's first rate is its floor."""
-    warmup, total = config.warmup or 0, total or 0
-    warmup = math.ceil(warmup * total) if warmup < 1 else int(warmup)
+    total = total or 0
+    warmup = math.ceil(config.warmup * total) if config.warmup < 1 else int(config.warmup)
     if update < warmup:
-        start = config.warmup_lr or 0.0
+        start = config.warmup_lr
         logarithmic = config.warmup_shape == "log" and warmup > 1
         return start + (peak - start) * (math.log(update + 1, warmup) if logarithmic else update / warmup)
     if config.schedule == "constant":
         return peak
-    done, end = min(1.0, (update - warmup) / max(1, total - warmup)), config.final_lr or 0.0
+    done, end = min(1.0, (update - warmup) / max(1, total - warmup)), config.final_lr
     return end + (peak - end) * (1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2)
