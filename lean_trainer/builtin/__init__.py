@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.seeding import seeded_torch
 
 __all__ = [
     "byte_tokenizer",

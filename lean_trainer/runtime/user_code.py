@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from lean_trainer.errors import UsageError
-from lean_trainer.seeding import derive_seed
+from lean_trainer.runtime.seeding import derive_seed
 
 
 def import_file(path: Path, name: str) -> ModuleType:
