@@ -24,8 +24,8 @@ from lean_trainer.lm.probe import enable_packing
 from lean_trainer.objectives import base
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
-from lean_trainer.sampling.engine import Engine
-from lean_trainer.sampling.network import Network
+from lean_trainer.sampling.engine.network import Network
+from lean_trainer.sampling.engine.runner import Runner
 
 CPU = torch.device("cpu")
 
@@ -166,10 +166,10 @@ def test_a_decoding_step_runs_on_meta_tensors_and_never_touches_the_host(kind, m
     settings = SamplingSettings(group_size=4, max_new_tokens=16, temperature=0.7)
     with torch.no_grad():
         network = Network(model.to(meta, torch.bfloat16), rule)
-        engine = Engine(network, cuda_side(meta, torch.bfloat16), CacheShape(8, 16, 3, 10), settings)
+        runner = Runner(network, cuda_side(meta, torch.bfloat16), CacheShape(8, 16, 3, 10), settings)
         with Operators() as seen:
-            engine.step(6, 16, False)
-    assert seen.devices == {"meta"} and engine.caches[0].keys.dtype == torch.bfloat16
+            runner.decode_step(6, 16, False)
+    assert seen.devices == {"meta"} and runner.caches[0].keys.dtype == torch.bfloat16
     assert seen.names.count("_flash_attention_forward.default") == (0 if kind == "gemma2" else 4)
 
 

@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,10 +18,11 @@ from lean_trainer.kernels.kv_cache import CacheShape, LayerCache
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
-from lean_trainer.sampling.drawing import draw, exponential_noise, stream_of
+from lean_trainer.sampling.drawing import TokenBuffer, draw, exponential_noise, stream_of
 from lean_trainer.sampling.engine import Engine
-from lean_trainer.sampling.rows import Rows
-from lean_trainer.sampling.scheduler import Scheduler, plan_cache
+from lean_trainer.sampling.engine.runner import Runner
+from lean_trainer.sampling.engine.scheduler import Scheduler, plan_cache
+from lean_trainer.sampling.turns import Request
 
 PROMPTS = [row["input_ids"] for row in token_rows(6)]
 SETTINGS = SamplingSettings(group_size=3, max_new_tokens=24, temperature=0.9, stop_token_ids=tuple(range(1, 12)))
@@ -82,8 +84,8 @@ def test_one_recorded_step_gives_the_eager_tokens_across_refills_and_new_weights
 
 
 def plant_sync(monkeypatch):
-    extend = Rows.extend
-    monkeypatch.setattr(Rows, "extend", lambda rows, *rest: (rows.live.any().item(), extend(rows, *rest))[1])
+    append = TokenBuffer.append
+    monkeypatch.setattr(TokenBuffer, "append", lambda own, *rest: (own.live.any().item(), append(own, *rest))[1])
 
 
 def plant_reallocation(monkeypatch):
@@ -122,10 +124,10 @@ def test_compiled_blocks_decode_the_same_tokens_with_one_graph(caplog):
 
 
 def test_finished_rows_are_refilled_and_each_prompt_runs_once(monkeypatch):
-    sampler, prefilled, sizes, step = loaded(decoder(), max_rows=8), [], [], Engine.step
-    prefill = Engine._prefill_pack
-    monkeypatch.setattr(Engine, "step", lambda engine, size, *rest: (sizes.append(size), step(engine, size, *rest)))
-    monkeypatch.setattr(Engine, "_prefill_pack", lambda e, ps, at: (prefilled.extend(ps), prefill(e, ps, at)))
+    sampler, prefilled, sizes, step = loaded(decoder(), max_rows=8), [], [], Runner.decode_step
+    prefill = Runner._prefill_pack
+    monkeypatch.setattr(Runner, "decode_step", lambda own, size, *rest: (sizes.append(size), step(own, size, *rest)))
+    monkeypatch.setattr(Runner, "_prefill_pack", lambda e, ps, at: (prefilled.extend(ps), prefill(e, ps, at)))
     prompts = [row["input_ids"] for row in token_rows(16)]
     ragged = SamplingSettings(group_size=4, max_new_tokens=200, stop_token_ids=tuple(range(8)))
     lengths = [len(ids) for group in tokens(sampler, prompts, ragged) for ids in group]
@@ -142,12 +144,12 @@ def engines(monkeypatch):
 
     def noting(engine, *arguments):
         def storages():
-            tensors = [t for cache in engine.caches for t in vars(cache).values() if isinstance(t, torch.Tensor)]
+            tensors = [t for cache in engine.runner.caches for t in vars(cache).values() if isinstance(t, torch.Tensor)]
             return [(t.data_ptr(), t.untyped_storage().nbytes()) for t in tensors]
 
         before, result = storages(), run(engine, *arguments)
         assert storages() == before
-        found.append((weakref.ref(engine), sum(size for _, size in before)))
+        found.append((weakref.ref(engine.runner), sum(size for _, size in before)))
         return result
 
     monkeypatch.setattr(Engine, "run", noting)
@@ -220,30 +222,129 @@ def test_the_padded_path_keeps_to_the_budget():
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 20), st.integers(0, 400), st.randoms())
 def test_the_scheduler_runs_each_completion_once_beside_its_own_prompt(prompts, group, most_rows, room, random):
-    shape = plan_cache(prompts, group, CacheShape(most_rows, 7, prompts, 11), room)
+    shape = plan_cache(CacheShape(most_rows, 7, prompts, 11), group, room)
     assert 1 <= shape.rows <= most_rows and shape.tokens <= max(room, 18)
-    scheduler, stored, computed, finished = Scheduler([group] * prompts, shape, min(group, shape.rows)), {}, [], []
+    scheduler, stored, computed, ran = Scheduler(shape, min(group, shape.rows)), {}, [], []
+    for number in range(prompts):
+        scheduler.add(Request([number], 0, 1, range(number * group, (number + 1) * group)))
     while scheduler.waiting or scheduler.running or scheduler.paused:
-        new_prompts, _ = scheduler.refill()
-        computed += new_prompts
-        stored |= {scheduler.places[prompt]: prompt for prompt in new_prompts}
-        waits = scheduler.waiting and len(scheduler.running) + len(scheduler.paused) < shape.rows
-        assert not waits or len(scheduler.places) == shape.prompts  # only a full prompt cache leaves a slot empty
-        slots, seats, seated = scheduler.layout(size := random.randint(len(scheduler.running) or 1, shape.rows))
-        assert slots == sorted(set(slots)) and len(slots) == size and max(seated) < size
-        for slot, job in scheduler.running.items():
-            seat = seats[slots.index(slot)]
-            assert slots[seated[seat]] == slot and stored[seat // scheduler.seats_per_prompt] == job.prompt
-        for slot in random.sample(list(scheduler.running), random.randint(0, len(scheduler.running))):
-            scheduler.pause(slot)
-        for slot in random.sample(list(scheduler.paused), len(scheduler.paused) // 2):
-            scheduler.resume(slot)
+        new_prompts, started = scheduler.refill()
+        assert scheduler.running or not scheduler.waiting
+        computed += [prompt.token_ids[0] for prompt in new_prompts]
+        stored |= {prompt.slot: prompt.token_ids[0] for prompt in new_prompts}
+        ran += [sequence.episode for sequence in started]
+        held = [each.slot for each in (*scheduler.running.values(), *scheduler.paused.values())]
+        assert sorted([*held, *scheduler.free_slots]) == list(range(shape.rows))
+        # Only a full prompt cache leaves a slot empty.
+        assert not (scheduler.waiting and scheduler.free_slots and scheduler.free_prompt_slots)
+        slots, cells, rows = scheduler.layout(size := random.randint(len(scheduler.running) or 1, shape.rows))
+        assert slots == sorted(set(slots)) and len(slots) == size and max(rows) < size
+        for slot, sequence in scheduler.running.items():
+            cell = cells[slots.index(slot)]
+            assert slots[rows[cell]] == slot and stored[cell // scheduler.rows_per_prompt] == sequence.episode // group
+        for sequence in random.sample(list(scheduler.running.values()), random.randint(0, len(scheduler.running))):
+            scheduler.pause(sequence, [0])
+        for sequence in random.sample(list(scheduler.paused.values()), len(scheduler.paused) // 2):
+            scheduler.resume(sequence.episode, Request(sequence.history, 0, 1, [sequence.episode]))
         if scheduler.paused:
-            finished.append(scheduler.finish(min(scheduler.paused)))
+            scheduler.release(min(scheduler.paused))
         elif scheduler.running:
-            scheduler.pause(min(scheduler.running))
-    assert computed == list(range(prompts))
-    assert sorted(finished) == [(prompt, sample) for prompt in range(prompts) for sample in range(group)]
+            scheduler.pause(scheduler.running[min(scheduler.running)], [0])
+    assert computed == list(range(prompts)) and ran == list(range(prompts * group))
+
+
+class Script:
+    """A dialogue of generators, which yield `{number: prompt or None}` and are sent `{number: tokens}`.
+
+    A number that a generator doesn't mention again stays unanswered until the generator ends.
+    """
+
+    def __init__(self, agents, first, *, only_on_wait=False):
+        self.agents, self.only_on_wait = agents, only_on_wait
+        self.asked, self.log, self.replies, self.ready = {}, [], [{} for _ in agents], []
+        self.owed, self.owner = set(), {}
+        for agent, number in enumerate(first.episodes):
+            next(agents[agent])
+            self.asked[number], self.owner[number] = (first.prompt, first.seed, agent), agent
+
+    @property
+    def unanswered(self):
+        return len(self.owed)
+
+    def reply(self, episode, completion):
+        self.log.append((*self.asked.pop(episode), completion))
+        self.owed.add(episode)
+        self.replies[agent := self.owner[episode]][episode] = completion.token_ids
+        self.ready += [] if agent in map(self.owner.get, self.asked) else [agent]
+
+    def answers(self, *, wait, gather):
+        assert self.ready or not wait, "the engine waits for an answer that needs the engine"
+        found = {}
+        while self.ready and (wait or not self.only_on_wait):
+            agent = self.ready.pop(0)
+            replies, self.replies[agent] = self.replies[agent], {}
+            try:
+                calls = self.agents[agent].send(replies)
+            except StopIteration:
+                calls = dict.fromkeys(number for number in self.owed if self.owner[number] == agent)
+            for number, prompt in calls.items():
+                self.owed.discard(number)
+                found[number] = prompt and Request(prompt, number + len(prompt), 6, [number])
+                if prompt:
+                    self.asked[number], self.owner[number] = (prompt, found[number].seed, 0), agent
+        return found
+
+
+def branching_agent(number, prompt):
+    history = prompt + (yield)[number]
+    # Two calls at once, of which one is longer than any first prompt, while the first context stays unanswered.
+    replies = yield {number + 1: [7, number % 131], number + 2: list(range(20, 34))}
+    history += replies[number + 1]
+    history = history + (yield {number: history, number + 1: None})[number]
+    yield {number + 1: [7, number % 131, *replies[number + 1], 9]}  # it was over
+    yield {number + 2: [5] * 30}  # it doesn't extend what its slot holds
+    yield {number: history + list(range(60))}  # it outgrows its slot
+
+
+@pytest.mark.parametrize(
+    ("kind", "max_rows", "only_on_wait"),
+    [("qwen2", 256, False), ("qwen2", 256, True), ("qwen2", 1, False), ("qwen2", 3, True), ("lfm2", 256, False)],
+)
+def test_contexts_that_open_wait_and_come_back_get_what_sample_gives(kind, max_rows, only_on_wait):
+    first, numbers = [3, 4, 5], [900, 10, 4000, 70]
+    asked = SamplingSettings(max_new_tokens=6, stop_token_ids=tuple(range(1, 25)))
+    request = Request(first, 5, 6, numbers)
+    script = Script([branching_agent(number, first) for number in numbers], request, only_on_wait=only_on_wait)
+    sampler = loaded(decoder(kind), max_rows=max_rows)
+    sampler.converse([request], asked, script, 24)
+    assert len(script.log) == 7 * len(numbers) and not script.owed
+    prompts, seeds, samples, completions = zip(*script.log, strict=True)
+    groups = loaded(decoder(kind)).sample(prompts, replace(asked, group_size=len(numbers)), seeds)
+    for group, sample, completion in zip(groups, samples, completions, strict=True):
+        assert completion.token_ids == group[sample].token_ids
+        assert completion.logprobs == pytest.approx(group[sample].logprobs, abs=1e-4)
+
+
+def test_the_fresh_contexts_of_a_group_decode_together(monkeypatch):
+    def agent(number):
+        yield
+        yield {number: None, number + 100: [number + 1, 2]}
+
+    sizes, step = [], Runner.decode_step
+    monkeypatch.setattr(Runner, "decode_step", lambda own, size, *rest: (sizes.append(size), step(own, size, *rest)))
+    request = Request([3, 4, 5], 0, 6, range(8))
+    script = Script([agent(number) for number in range(8)], request)
+    loaded(decoder()).converse([request], SamplingSettings(), script, 24)
+    assert sizes == [8] * 10
+
+
+def test_a_later_prompt_with_a_bad_id_is_refused():
+    def agent():
+        yield {0: [3, *(yield)[0], 131]}
+
+    request = Request([3], 0, 2, [0])
+    with pytest.raises(UsageError, match="token id 131 is outside"):
+        loaded(decoder()).converse([request], SamplingSettings(), Script([agent()], request), 24)
 
 
 def test_the_noise_is_splitmix64s():

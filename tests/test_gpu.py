@@ -76,9 +76,9 @@ def test_graphs_replay_across_refills_and_new_weights(compile):
             expected = plain_logprobs(model, {"input_ids": prompt + completion.token_ids})[len(prompt) - 1 :]
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2 * TOLERANCE["bf16"], rtol=0)
         if CUDA:
-            assert type(sampler._engine.caches[0]) is flash.FlashLayerCache
-            assert sampler._engine.compiled == (compile is None)
-            recorded.append(sampler._engine.steps[32, 48, False].graph)
+            assert type(sampler._runner.caches[0]) is flash.FlashLayerCache
+            assert sampler._runner.compiled == (compile is None)
+            recorded.append(sampler._runner.steps[32, 48, False].graph)
     assert not CUDA or recorded[0] is recorded[1] is not None
 
 

@@ -31,28 +31,28 @@ class LayerShape(NamedTuple):
 
 
 @dataclass
-class StepRows:
+class DecodeBatch:
     """Where the rows of one decoding step lie in the cache. All layers share it.
 
     A row is a completion, and its slot is its index in the completions' cache. To read a prompt's keys only once, the
-    rows are also laid out on a grid of [prompts, rows per prompt]. A cell of that grid is a seat.
+    rows are also laid out on a grid of [prompts, rows per prompt].
     """
 
     slots: Tensor  # [rows], ascending
-    ages: Tensor  # [rows]: how many tokens after its prompt each row has in the cache
-    seats: Tensor  # [rows]: each row's seat
-    seated: Tensor  # [prompts * seats]: each seat's row, or any row if it is empty
+    positions: Tensor  # [rows]: where each row's newest token is in its slot, counted from the end of its prompt
+    cell_of_row: Tensor  # [rows]
+    row_of_cell: Tensor  # [prompts * rows per prompt]: any row, for an empty cell
     prompt_lengths: Tensor  # [prompts]
     row_prompt_lengths: Tensor  # [rows]
-    span: int  # how many of each row's cached tokens to read: more than any age
-    in_order: bool = False  # row i has seat i, and no seat is empty
+    span: int  # how many of each row's cached tokens to read: more than any position
+    in_order: bool = False  # row i is in cell i, and no cell is empty
     derived: dict[Hashable, Any] = field(default_factory=dict)
 
-    def by_seat(self, by_row: Tensor, dim: int) -> Tensor:
-        return by_row if self.in_order else by_row.index_select(dim, self.seated)
+    def by_cell(self, by_row: Tensor, dim: int) -> Tensor:
+        return by_row if self.in_order else by_row.index_select(dim, self.row_of_cell)
 
-    def by_row(self, by_seat: Tensor, dim: int) -> Tensor:
-        return by_seat if self.in_order else by_seat.index_select(dim, self.seats)
+    def by_row(self, by_cell: Tensor, dim: int) -> Tensor:
+        return by_cell if self.in_order else by_cell.index_select(dim, self.cell_of_row)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute a value in the step's first layer, and reuse it in the others."""
@@ -80,18 +80,18 @@ class LayerCache:
         for cache, new in ((self.prompt_keys, key), (self.prompt_values, value)):
             cache[:, prompts, positions] = new.transpose(0, 1).to(cache.dtype)
 
-    def store_rows(self, slots: Tensor, ages: Tensor, key: Tensor, value: Tensor) -> None:
+    def store_rows(self, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
         for cache, new in ((self.keys, key), (self.values, value)):
-            cache[:, slots, ages] = new.transpose(0, 1).to(cache.dtype)
+            cache[:, slots, positions] = new.transpose(0, 1).to(cache.dtype)
 
     def read_prompts(self, prompts: Tensor, positions: Tensor) -> list[Tensor]:
         """The keys and the values, as they were stored: [tokens, heads, dim]."""
         return [cache[:, prompts, positions].transpose(0, 1) for cache in (self.prompt_keys, self.prompt_values)]
 
-    def read_rows(self, slots: Tensor, ages: Tensor) -> list[Tensor]:
-        return [cache[:, slots, ages].transpose(0, 1) for cache in (self.keys, self.values)]
+    def read_rows(self, slots: Tensor, positions: Tensor) -> list[Tensor]:
+        return [cache[:, slots, positions].transpose(0, 1) for cache in (self.keys, self.values)]
 
-    def attend(self, rows: StepRows, query: Tensor) -> Tensor:
+    def attend(self, batch: DecodeBatch, query: Tensor) -> Tensor:
         """Each row's attention over its prompt and its generated tokens, on [rows, heads, dim].
 
         It computes in fp32: half precision would round large scores too much.
@@ -99,34 +99,34 @@ class LayerCache:
         options, width = self.layer.options, self.shape.prompt_tokens
         grouped = query.unflatten(1, (self.layer.key_heads, -1)).transpose(0, 1)  # [key heads, rows, repeats, dim]
         grouped = grouped.to(torch.float32, memory_format=torch.contiguous_format)
-        scores = torch.cat([self._per_prompt(rows, grouped, self.prompt_keys.mT), self.own_scores(rows, grouped)], -1)
+        scores = torch.cat([self._per_prompt(batch, grouped, self.prompt_keys.mT), self.own_scores(batch, grouped)], -1)
         scale = options.scale
         if options.softcap:
             scores, scale = torch.tanh(scores * (scale / options.softcap)), options.softcap
-        bias = rows.once(("bias", options.window), lambda: self._bias(rows))
+        bias = batch.once(("bias", options.window), lambda: self._bias(batch))
         weights = torch.add(bias, scores, alpha=scale, out=scores).softmax(-1)
-        output = self.own_sums(rows, weights[..., width:])
-        output += self._per_prompt(rows, weights[..., :width], self.prompt_values)
+        output = self.own_sums(batch, weights[..., width:])
+        output += self._per_prompt(batch, weights[..., :width], self.prompt_values)
         return output.transpose(0, 1).to(query.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
 
-    def own_scores(self, rows: StepRows, query: Tensor) -> Tensor:
-        return query @ self.keys[:, rows.slots, : rows.span].float().mT
+    def own_scores(self, batch: DecodeBatch, query: Tensor) -> Tensor:
+        return query @ self.keys[:, batch.slots, : batch.span].float().mT
 
-    def own_sums(self, rows: StepRows, weights: Tensor) -> Tensor:
-        return weights @ self.values[:, rows.slots, : rows.span].float()
+    def own_sums(self, batch: DecodeBatch, weights: Tensor) -> Tensor:
+        return weights @ self.values[:, batch.slots, : batch.span].float()
 
-    def _per_prompt(self, rows: StepRows, left: Tensor, right: Tensor) -> Tensor:
+    def _per_prompt(self, batch: DecodeBatch, left: Tensor, right: Tensor) -> Tensor:
         """Multiply [heads, rows, repeats, n] by each row's prompt's [heads, n, m]."""
         heads, _, repeats, inner = left.shape
-        stacked = rows.by_seat(left, 1).reshape(heads * self.shape.prompts, -1, inner)
+        stacked = batch.by_cell(left, 1).reshape(heads * self.shape.prompts, -1, inner)
         product = torch.bmm(stacked, right.float().flatten(0, 1))
-        return rows.by_row(product.view(heads, len(rows.seated), repeats, -1), 1)
+        return batch.by_row(product.view(heads, len(batch.row_of_cell), repeats, -1), 1)
 
-    def _bias(self, rows: StepRows) -> Tensor:
+    def _bias(self, batch: DecodeBatch) -> Tensor:
         """The additive mask: minus infinity at unused cache positions, and outside the sliding window."""
-        ages, lengths = rows.ages[:, None], rows.row_prompt_lengths[:, None]
-        in_prompt, in_row = (torch.arange(n, device=ages.device) for n in (self.shape.prompt_tokens, rows.span))
-        hidden = torch.cat([in_prompt >= lengths, in_row > ages], 1)
+        positions, lengths = batch.positions[:, None], batch.row_prompt_lengths[:, None]
+        in_prompt, in_row = (torch.arange(n, device=positions.device) for n in (self.shape.prompt_tokens, batch.span))
+        hidden = torch.cat([in_prompt >= lengths, in_row > positions], 1)
         if window := self.layer.options.window:
-            hidden |= torch.cat([lengths + ages - in_prompt, ages - in_row], 1) >= window
+            hidden |= torch.cat([lengths + positions - in_prompt, positions - in_row], 1) >= window
         return torch.where(hidden, -torch.inf, 0.0).float()[:, None]

@@ -40,7 +40,7 @@ class Kernels:
 
     cache_budget = 4 * 2**30  # the sampler's default, in bytes
     kept_cache_bytes = 0  # a cache up to this size is kept between rollouts, with its CUDA graphs
-    steps_between_looks = 4  # decoding steps between the host's checks for finished rows
+    steps_between_checks = 4  # decoding steps between the host's checks for finished rows
     batch_size_ratio = 0.5  # as rows finish, the decoding batch shrinks by this factor
     smallest_batch = 8
     records_steps = False  # whether `recorder` captures graphs

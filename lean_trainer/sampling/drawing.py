@@ -1,16 +1,31 @@
-"""Drawing tokens with random numbers that are a hash of (seed, sample, position), made on the device."""
+"""Drawing tokens and stopping. Random numbers are a hash of (seed, sample, position), made on the device."""
 
+import bisect
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.sampling.protocol import Completion, SamplingSettings
 from lean_trainer.seeding import derive_seed
 
 # SplitMix64's increment and rounds, as signed 64-bit integers. Products wrap around.
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def check_prompts(prompts: Sequence[Sequence[int]], vocabulary: int) -> None:
+    """On a GPU, a bad id would end in a device-side assert."""
+    for number, ids in enumerate(prompts):
+        if not len(ids):
+            raise UsageError(f"Prompt {number} is empty. Sampling needs at least one token in each.")
+        for extreme in (max(ids), min(ids)):
+            if not 0 <= extreme < vocabulary:
+                raise UsageError(f"Prompt {number}: token id {extreme} is outside the vocabulary of {vocabulary}.")
 
 
 def stream_of(seed: int, sample: int) -> int:
@@ -47,3 +62,79 @@ def draw(logits: Tensor, temperature: float, streams: Tensor, positions: Tensor)
     else:
         tokens = logits.argmax(-1)
     return tokens, probabilities.gather(1, tokens[:, None])[:, 0].log()
+
+
+class TokenBuffer:
+    """The completions being written, in tensors that never move.
+
+    A slot holds up to `capacity` tokens after its prompt. Its current turn lies from its start to its limit.
+    """
+
+    def __init__(self, count: int, capacity: int, settings: SamplingSettings, device: torch.device) -> None:
+        self.settings = settings
+        self.stop_ids = torch.tensor(settings.stop_token_ids, dtype=torch.int64, device=device)
+        self.streams, self.starts, self.limits, self.lengths = (
+            torch.zeros(count, dtype=torch.int64, device=device) for _ in range(4)
+        )
+        self.live = torch.zeros(count, dtype=torch.bool, device=device)
+        # A finished row goes on drawing until the host checks. Those tokens land just past its end.
+        self.ids = torch.zeros(count, capacity + 1, dtype=torch.int64, device=device)
+        self.logprobs = torch.zeros_like(self.ids, dtype=torch.float32)
+
+    def start(self, slots: Tensor, streams: Sequence[int], starts: Sequence[int], limits: Sequence[int]) -> None:
+        values = torch.tensor([streams, starts, limits], device=slots.device)
+        self.streams[slots], self.starts[slots], self.limits[slots] = values
+        self.lengths[slots] = values[1]
+        self.live.index_fill_(0, slots, True)
+
+    def append(self, slots: Tensor, logits: Tensor) -> Tensor:
+        """Draw each slot's next token from fp32 logits, and test whether it stops there, with no host sync."""
+        lengths, live = self.lengths[slots], self.live[slots]
+        tokens, logprobs = draw(logits, self.settings.temperature, self.streams[slots], lengths - self.starts[slots])
+        self.ids[slots, lengths], self.logprobs[slots, lengths] = tokens, logprobs
+        self.lengths[slots] = lengths = lengths + live
+        stops = (tokens[:, None] == self.stop_ids).any(1) | (lengths == self.limits[slots]) | logprobs.isnan()
+        self.live[slots] = live & ~stops
+        return tokens
+
+    def stop(self, slots: Sequence[int]) -> None:
+        self.live.index_fill_(0, torch.tensor(slots, dtype=torch.int64, device=self.live.device), False)
+
+    def newest(self, count: int) -> list[list[int]]:
+        """Up to this many of each slot's newest tokens, from the turn being written."""
+        columns = self.lengths[:, None] + torch.arange(-count, 0, device=self.ids.device)
+        tokens = self.ids.gather(1, columns.clamp(min=0)).masked_fill(columns < self.starts[:, None], -1)
+        return [[token for token in row if token >= 0] for row in tokens.tolist()]
+
+    def completions(self, slots: Sequence[int]) -> list[Completion]:
+        """The turns in these slots, read by the host."""
+        starts, ends = torch.stack([self.starts, self.lengths])[:, list(slots)].tolist()
+        tokens, logprobs = (table[list(slots), : max(ends)].tolist() for table in (self.ids, self.logprobs))
+        found = []
+        for start, end, ids, values in zip(starts, ends, tokens, logprobs, strict=True):
+            ids, values = ids[start:end], values[start:end]
+            if math.isnan(values[-1]):
+                raise TrainingError("The model's logits are not finite, so nothing can be sampled. Try bf16 or fp32.")
+            found.append(Completion(ids, values, finished=ids[-1] in self.settings.stop_token_ids))
+        return found
+
+
+class StopStrings:
+    """Ends a completion at a string, which may span several tokens."""
+
+    def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
+        self._tokenizer, self._strings = tokenizer, strings
+        # A token has at least one byte. One more, since a tokenizer may drop the space at the start of a text.
+        self.most_tokens = max(len(string.encode()) for string in strings) + 1
+
+    def are_in(self, ids: Sequence[int]) -> bool:
+        text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return any(string in text for string in self._strings)
+
+    def cut(self, completion: Completion) -> Completion:
+        """Up to and including the token that completes the first stop string."""
+        ids = completion.token_ids
+        if not self.are_in(ids):
+            return completion
+        length = bisect.bisect_left(range(len(ids)), True, key=lambda length: self.are_in(ids[:length]))
+        return Completion(ids[:length], completion.logprobs[:length], finished=True)

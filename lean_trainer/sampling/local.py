@@ -2,10 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +20,19 @@ from lean_trainer.lm.probe import enable_packing
 from lean_trainer.models.frozen_copy import FrozenCopy
 from lean_trainer.models.quantized import is_4bit
 from lean_trainer.sampling.adapters import Adapters
-from lean_trainer.sampling.checks import working_ways
+from lean_trainer.sampling.drawing import StopStrings, check_prompts
 from lean_trainer.sampling.engine import Engine
+from lean_trainer.sampling.engine.checks import working_ways
+from lean_trainer.sampling.engine.network import Network
+from lean_trainer.sampling.engine.runner import Runner
+from lean_trainer.sampling.engine.scheduler import plan_cache
 from lean_trainer.sampling.fusing import fuse_linears
-from lean_trainer.sampling.network import Network
 from lean_trainer.sampling.padded import PaddedDecoder
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.scheduler import plan_cache
-from lean_trainer.sampling.stop_strings import StopStrings
-from lean_trainer.sampling.turns import Dialogue, Request, converse
+from lean_trainer.sampling.subclasses import overrides, send_named_weights
+from lean_trainer.sampling.turns import GATHERING_SECONDS, Dialogue, Request, SingleTurn, converse
 
 GIB = 2**30
-T = TypeVar("T")
 
 
 class LocalSampler:
@@ -71,7 +71,7 @@ class LocalSampler:
         self._max_rows, self._cache_gib = max(1, max_rows), cache_gib
         self._compile = self._kernels.compiles_by_default if compile is None else compile
         self._decoder: Network | PaddedDecoder | None = None
-        self._engine: Engine | None = None
+        self._runner: Runner | None = None
 
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """They are copied in place, so recorded steps use them too."""
@@ -83,13 +83,15 @@ class LocalSampler:
 
     def sync(self, learner: Learner) -> None:
         """Take the learner's weights, an adapter unmerged in 16 bits. All ranks call it. Idle peers keep nothing."""
+        if overrides(self, "load_weights", but_not="sync"):
+            return send_named_weights(self, learner)
         strategy, adapted = learner.strategy, set(self._adapters.layers(learner.model).values())
         weights = merged_weights(learner.model, strategy.weight_specs, strategy.weight, self._copy.dtype, bare=adapted)
         if strategy.is_first_peer:
             self._copy.load(weights)
         for _ in weights:  # gathering each tensor is a collective
             pass
-        if adapted and not self._adapters.factors and self._engine:
+        if adapted and not self._adapters.factors and self._runner:
             self._release()  # its recorded steps lack the adapter
         self._adapters.refresh(learner, self._copy if strategy.is_first_peer else None)
         if strategy.is_first_peer:
@@ -119,73 +121,88 @@ class LocalSampler:
     def sample(
         self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seeds: Sequence[int]
     ) -> list[list[Completion]]:
-        arrays = [np.asarray(prompt, dtype=np.int64) for prompt in prompts]
-        self._check(arrays, settings, seeds)
-        if not arrays:
+        lists = [np.asarray(prompt, dtype=np.int64).tolist() for prompt in prompts]
+        if len(seeds) != len(lists):
+            raise UsageError("sample() needs one seed for each prompt, and at least one token in each.")
+        self._check(lists, settings)
+        if not lists:
             return []
-        longest = max(map(len, arrays))
-        if not isinstance(self._decoder, PaddedDecoder):
-            most = CacheShape(self._max_rows, settings.max_new_tokens, len(arrays), longest)
-            return self._on_engine(lambda engine: engine.run(arrays, seeds), most, settings.group_size, settings)
-        row_bytes = self._decoder.row_bytes(longest + settings.max_new_tokens)
-        rows = min(self._max_rows, int(self._budget(row_bytes) // row_bytes))
-        groups, stops = self._decoder.run(arrays, settings, seeds, rows), self._stop_strings(settings)
-        return [list(map(stops.cut, group)) for group in groups] if stops else groups
+        if isinstance(self._decoder, PaddedDecoder):
+            row_bytes = self._decoder.row_bytes(max(map(len, lists)) + settings.max_new_tokens)
+            rows = min(self._max_rows, int(self._budget(row_bytes) // row_bytes))
+            groups, stops = self._decoder.run(lists, settings, seeds, rows), self._stop_strings(settings)
+            return [list(map(stops.cut, group)) for group in groups] if stops else groups
+        size, dialogue = settings.group_size, SingleTurn()
+        requests = [
+            Request(prompt, seed, settings.max_new_tokens, range(number * size, (number + 1) * size))
+            for number, (prompt, seed) in enumerate(zip(lists, seeds, strict=True))
+        ]
+        self._run_engine(requests, settings, dialogue)
+        return [[dialogue.completions[episode] for episode in request.episodes] for request in requests]
 
     @torch.inference_mode()
     def converse(self, requests: Sequence[Request], settings: SamplingSettings, dialogue: Dialogue, room: int) -> None:
-        """Sample episodes to their ends, with `room` tokens in the cache for each one's history after its prompt.
-
-        Those that outgrow it go on once the others have ended, from their whole history.
-        """
-        if isinstance(self._decoder, PaddedDecoder):
+        """Sample until the dialogue is over, with `room` tokens in the cache for each history after its prompt."""
+        if isinstance(self._decoder, PaddedDecoder) or overrides(self, "sample", but_not="converse"):
             return converse(self, requests, settings, dialogue)
-        while requests:
-            arrays = [np.asarray(request.prompt, dtype=np.int64) for request in requests]
-            self._check(arrays, settings, [request.seed for request in requests])
-            capacity = max(room, *(request.max_new_tokens for request in requests))
-            most = CacheShape(self._max_rows, capacity, len(requests), max(map(len, arrays)))
-            sizes = [len(request.episodes) for request in requests]
-            work = partial(Engine.converse, requests=requests, dialogue=dialogue)
-            mean_size = math.ceil(sum(sizes) / len(sizes))
-            requests = self._on_engine(work, most, mean_size, replace(settings, group_size=max(sizes)))
+        evicted = 0
+        while requests or dialogue.unanswered:
+            if requests:
+                self._check([request.prompt for request in requests], settings)
+                requests, evicted = self._run_engine(requests, settings, dialogue, room=room, expected=evicted)
+            else:
+                requests = list(filter(None, dialogue.answers(wait=True, gather=GATHERING_SECONDS).values()))
 
-    def _stop_strings(self, settings: SamplingSettings) -> StopStrings | None:
-        return StopStrings(self._tokenizer, settings.stop_strings) if settings.stop_strings else None
+    def _run_engine(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        dialogue: Dialogue,
+        *,
+        room: int = 0,
+        expected: int = 0,
+    ) -> tuple[list[Request], int]:
+        """Run on a cache that is sized for the requests, and for `expected` more.
 
-    def _on_engine(
-        self, work: Callable[[Engine], T], most: CacheShape, group_size: int, settings: SamplingSettings
-    ) -> T:
+        Returns the requests that need another cache, and how many sequences were still waiting for their next turn.
+        """
         kernels, network = self._kernels, self._decoder
         assert isinstance(network, Network)
-        most = most._replace(new_tokens=kernels.capacity(most.new_tokens))
+        sizes = [len(request.episodes) for request in requests]
+        new_tokens = kernels.capacity(max(room, *(request.max_new_tokens for request in requests)))
+        prompt_tokens = max(len(request.prompt) for request in requests)
         numbers = sum(layer.key_heads * (layer.key_dim + layer.value_dim) for layer in network.layers)
         token_bytes = numbers * kernels.cache_dtype.itemsize
-        tokens = self._budget(token_bytes * (most.prompt_tokens + most.new_tokens)) / token_bytes
-        shape = plan_cache(most.prompts, group_size, most, tokens)
+        tokens = self._budget(token_bytes * (prompt_tokens + new_tokens)) / token_bytes
+        most = CacheShape(self._max_rows, new_tokens, len(requests) + expected, prompt_tokens)
+        shape = plan_cache(most, math.ceil(sum(sizes) / len(sizes)), tokens)
+        settings = replace(settings, group_size=max(sizes))
         # Neither capturing a graph nor compiling is safe while another thread trains.
         is_alone = threading.get_ident() == self._own_thread
-        if not (is_alone and self._engine and self._engine.serves(shape, settings)):
+        if not (is_alone and self._runner and self._runner.serves(shape, settings)):
             self._release()
-            record, compiled = kernels.recorder() if self._records and is_alone else None, self._compiled and is_alone
-            stops = self._stop_strings(settings)
-            self._engine = Engine(
-                network, kernels, shape, settings, record=record, compiled=compiled, stop_strings=stops
+            record = kernels.recorder() if self._records and is_alone else None
+            self._runner = Runner(
+                network, kernels, shape, settings, record=record, compiled=self._compiled and is_alone
             )
-        keep = False  # after an error its rows are in any state
+        engine = Engine(self._runner, self._stop_strings(settings))
+        keep = False  # after an error its slots are in any state
         try:
-            result = work(self._engine)
-            keep = self._engine.shape.tokens * token_bytes <= kernels.kept_cache_bytes
-            return result
+            deferred = engine.run(requests, dialogue)
+            keep = self._runner.shape.tokens * token_bytes <= kernels.kept_cache_bytes
+            return deferred, len(engine.scheduler.paused)
         finally:
             if not keep:
                 self._release()
 
+    def _stop_strings(self, settings: SamplingSettings) -> StopStrings | None:
+        return StopStrings(self._tokenizer, settings.stop_strings) if settings.stop_strings else None
+
     def _release(self) -> None:
         """Give the cache's memory back to training."""
-        if self._engine:
-            self._engine.close()
-        self._engine = None
+        if self._runner:
+            self._runner.close()
+        self._runner = None
 
     def _budget(self, row_bytes: float) -> float:
         """In bytes. The default gives way to a row that needs more, and the user's own doesn't."""
@@ -198,17 +215,11 @@ class LocalSampler:
             )
         return self._cache_gib * GIB
 
-    def _check(self, prompts: list[np.ndarray], settings: SamplingSettings, seeds: Sequence[int]) -> None:
-        """On a GPU, a bad id would end in a device-side assert."""
+    def _check(self, prompts: list[list[int]], settings: SamplingSettings) -> None:
         if self._decoder is None:
             raise UsageError("The sampler has no weights yet. Call load_weights(learner.named_weights()) first.")
         if settings.stop_strings and self._tokenizer is None:
             raise UsageError("Stop strings need a tokenizer: LocalSampler(model, tokenizer=tokenizer).")
-        if len(seeds) != len(prompts) or not all(map(len, prompts)):
-            raise UsageError("sample() needs one seed for each prompt, and at least one token in each.")
         if min(settings.group_size, settings.max_new_tokens) < 1 or not 0 <= settings.temperature < math.inf:
             raise UsageError(f"Sampling needs sizes of 1 or more, and a temperature of 0 or more, not {settings}.")
-        vocabulary = self._copy.model.get_input_embeddings().weight.shape[0]
-        for number, ids in enumerate(prompts):
-            if len(bad := ids[(ids < 0) | (ids >= vocabulary)]):
-                raise UsageError(f"Prompt {number}: token id {bad[0]} is outside the vocabulary of {vocabulary}.")
+        check_prompts(prompts, self._copy.model.get_input_embeddings().weight.shape[0])

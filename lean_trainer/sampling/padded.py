@@ -5,16 +5,14 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from lean_trainer.errors import UsageError
-from lean_trainer.sampling.drawing import stream_of
+from lean_trainer.sampling.drawing import TokenBuffer, stream_of
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.rows import Rows
 
 logger = logging.getLogger("lean_trainer")
 
@@ -29,13 +27,13 @@ class PaddedDecoder:
         self.model = model
         model.generation_config = GenerationConfig()  # the model's own top_k and penalties don't apply
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        short, long = np.arange(5, 7) % vocabulary, np.arange(3, 12) % vocabulary
+        short, long = ([token % vocabulary for token in tokens] for tokens in (range(5, 7), range(3, 12)))
         options: dict[str, Any] = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
         options |= {"logits_processor": [lambda _, logits: torch.zeros_like(logits)]}  # the same token for every row
         alone, longer = (self._generate([prompt], **options) for prompt in (short, long))
         self._require_same_as_forward(longer)
 
-        def is_unchanged_beside(neighbour: np.ndarray) -> bool:
+        def is_unchanged_beside(neighbour: list[int]) -> bool:
             outputs = alone, self._generate([neighbour, short], **options)
             expected, actual = (torch.stack(output.logits)[:, -1].log_softmax(-1) for output in outputs)
             return bool((actual - expected).abs().mean() < (1e-4 if model.dtype == torch.float32 else 0.1))
@@ -64,7 +62,7 @@ class PaddedDecoder:
         return self.state_bytes + self.token_bytes * tokens
 
     def run(
-        self, prompts: Sequence[np.ndarray], settings: SamplingSettings, seeds: Sequence[int], max_rows: int
+        self, prompts: list[list[int]], settings: SamplingSettings, seeds: Sequence[int], max_rows: int
     ) -> list[list[Completion]]:
         size, max_rows = settings.group_size, max_rows if self.takes_batches else 1
         jobs = [
@@ -78,19 +76,19 @@ class PaddedDecoder:
                 done |= zip(batch, self._decode([prompts[p] for p, _ in batch], streams, settings), strict=True)
         return [[done[p, sample] for sample in range(size)] for p in range(len(prompts))]
 
-    def _decode(self, prompts: list[np.ndarray], streams: list[int], settings: SamplingSettings) -> list[Completion]:
+    def _decode(self, prompts: list[list[int]], streams: list[int], settings: SamplingSettings) -> list[Completion]:
         count, limit, device = len(prompts), settings.max_new_tokens, self.model.device
-        rows, slots = Rows(count, limit, settings, device), torch.arange(count, device=device)
-        rows.start(slots, streams, [0] * count, [limit] * count)
+        tokens, slots = TokenBuffer(count, limit, settings, device), torch.arange(count, device=device)
+        tokens.start(slots, streams, [0] * count, [limit] * count)
 
         def force(_: Tensor, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, -torch.inf).scatter_(1, rows.extend(slots, logits.float())[:, None], 0)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens.append(slots, logits.float())[:, None], 0)
 
         stop_ids = list(settings.stop_token_ids) or None
         self._generate(prompts, logits_processor=[force], max_new_tokens=limit, eos_token_id=stop_ids)
-        return rows.completions(range(count))
+        return tokens.completions(range(count))
 
-    def _generate(self, prompts: list[np.ndarray], **options: Any) -> Any:
+    def _generate(self, prompts: list[list[int]], **options: Any) -> Any:
         tensors = [torch.tensor(prompt) for prompt in prompts]
         ids, real = (
             pad_sequence(rows, batch_first=True, padding_side="left").to(self.model.device)

@@ -22,6 +22,7 @@ from lean_trainer.learner import Learner
 from lean_trainer.models.outputs import IGNORE
 from lean_trainer.models.structure import is_peft, without_peft
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
+from lean_trainer.sampling.subclasses import overrides, send_named_weights
 from lean_trainer.sampling.vllm_server import ConnectionLost, Refused, Server, Unavailable, all_of
 from lean_trainer.sampling.vllm_setup import misfits, serve_command
 from lean_trainer.seeding import derive_seed
@@ -112,6 +113,8 @@ class VLLMSampler:
 
     def sync(self, learner: Learner) -> None:
         """Have the server load the learner's weights, or only its adapter, and check the result. All ranks call it."""
+        if overrides(self, "load_weights", but_not="sync"):
+            return send_named_weights(self, learner)
         strategy, version = learner.strategy, (id(learner), learner.weights_version)
         if self._weights and self._weights.version == version:
             return

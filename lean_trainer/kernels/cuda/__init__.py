@@ -26,7 +26,7 @@ class CudaKernels(Kernels):
     micro_batch_tokens = 8192
     chunk_logits = 2**28
     strip_logits = 2**27
-    steps_between_looks = 8
+    steps_between_checks = 8
     records_steps = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.attention.varlen import varlen_attn
 
 from lean_trainer.kernels.attention import Options, Segments
-from lean_trainer.kernels.kv_cache import CacheShape, LayerCache, LayerShape, StepRows
+from lean_trainer.kernels.kv_cache import CacheShape, DecodeBatch, LayerCache, LayerShape
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.private.torch import flash_attention_from_cache
 
@@ -43,24 +43,24 @@ def packed_attention(segments: Segments, query: Tensor, key: Tensor, value: Tens
 
 
 class FlashLayerCache(LayerCache):
-    def attend(self, rows: StepRows, query: Tensor) -> Tensor:
+    def attend(self, batch: DecodeBatch, query: Tensor) -> Tensor:
         """Attend to the prompts and to the generated tokens separately, then merge the two by their log-sum-exps."""
         # Treat the query heads that share a key head as query positions, so that its keys are read once.
         stacked = query.unflatten(1, (self.layer.key_heads, -1)).transpose(1, 2).contiguous()
-        prompts = rows.once("prompts", lambda: torch.arange(self.shape.prompts, device=query.device))
-        used = rows.once("used", lambda: rows.ages + 1)
-        own, own_mass = self._attend(rows, "own", stacked, self.keys, self.values, rows.slots, used)
-        seated = rows.by_seat(stacked, 0)
+        prompts = batch.once("prompts", lambda: torch.arange(self.shape.prompts, device=query.device))
+        used = batch.once("used", lambda: batch.positions + 1)
+        own, own_mass = self._attend(batch, "own", stacked, self.keys, self.values, batch.slots, used)
+        on_grid = batch.by_cell(stacked, 0)
         shared = self._attend(
-            rows, "shared", seated, self.prompt_keys, self.prompt_values, prompts, rows.prompt_lengths
+            batch, "shared", on_grid, self.prompt_keys, self.prompt_values, prompts, batch.prompt_lengths
         )
-        prompt, prompt_mass = (rows.by_row(tensor, 0) for tensor in shared)
+        prompt, prompt_mass = (batch.by_row(tensor, 0) for tensor in shared)
         share = torch.sigmoid(prompt_mass - own_mass)[..., None]
         merged = torch.addcmul(own * (1 - share), prompt, share)  # in fp32, as `share` is
         return merged.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
 
     def _attend(
-        self, rows: StepRows, part: str, query: Tensor, keys: Tensor, values: Tensor, places: Tensor, used: Tensor
+        self, batch: DecodeBatch, part: str, query: Tensor, keys: Tensor, values: Tensor, places: Tensor, used: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Split `query`, [rows, repeats, heads, dim], evenly over `places`, and attend to each one's `used` tokens."""
         _, count, width, _ = keys.shape
@@ -72,7 +72,7 @@ class FlashLayerCache(LayerCache):
             return {"query_starts": query_starts.int(), "key_starts": key_starts.int(), "used": used.int()}
 
         keys, values = (cached.permute(1, 2, 0, 3).flatten(0, 1) for cached in (keys, values))
-        sizes = {"max_keys": width, "scale": self.layer.options.scale} | rows.once((part, run), layout)
+        sizes = {"max_keys": width, "scale": self.layer.options.scale} | batch.once((part, run), layout)
         output, log_sum = flash_attention_from_cache(query.flatten(0, 1), keys, values, **sizes)  # type: ignore[arg-type]
         return output.view(query.shape), log_sum.T.unflatten(0, query.shape[:2])
 
@@ -101,7 +101,7 @@ def packed_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
 
 @cache
 def decoding_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
-    # Three rows of two prompts, with two seats for each prompt.
+    # Three rows of two prompts, with two cells for each prompt.
     layout = [0, 2, 3], [0, 17, 39], [2, 0, 3], [1, 0, 0, 2], [1, 50], [50, 1, 50]
     shape, layer = CacheShape(4, 40, 2, 50), LayerShape(2, 64, 64, Options(0.3))
 
@@ -111,8 +111,8 @@ def decoding_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
         query, *contents = _random(device, dtype, (3, 6, 64), *(tensor.shape for tensor in tensors))
         for tensor, content in zip(tensors, contents, strict=True):
             tensor.copy_(content)
-        rows = StepRows(*(torch.tensor(values, device=device) for values in layout), span=40)  # type: ignore[misc, arg-type]
-        return [cached.attend(rows, query)]
+        batch = DecodeBatch(*(torch.tensor(values, device=device) for values in layout), span=40)  # type: ignore[misc, arg-type]
+        return [cached.attend(batch, query)]
 
     return _agree("Flash decoding", lambda: result(FlashLayerCache), lambda: result(LayerCache))
 

@@ -14,12 +14,14 @@ from lean_trainer.kernels.portable import Kernels, Recorder, Step
 from lean_trainer.lm.attention import run_backbone
 from lean_trainer.lm.packing import build_pack
 from lean_trainer.sampling.engine import Engine
-from lean_trainer.sampling.network import Network
+from lean_trainer.sampling.engine.network import Network
+from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.protocol import SamplingSettings
+from lean_trainer.sampling.turns import Request, SingleTurn
 
 logger = logging.getLogger("lean_trainer")
 # More rows than slots, so that recorded steps are replayed across a refill.
-PROMPTS = [np.array(ids) for ids in ([1, 0, 1], [0], [1, 1, 0, 0])]
+REQUESTS = [Request([1, 0, 1], 0, 4, (0, 1)), Request([0], 1, 4, (2, 3)), Request([1, 1, 0, 0], 2, 4, (4, 5))]
 SETTINGS = SamplingSettings(group_size=2, max_new_tokens=4)
 SHAPE = CacheShape(rows=4, new_tokens=4, prompts=2, prompt_tokens=4)
 
@@ -60,9 +62,10 @@ def working_ways(network: Network, kernels: Kernels, *, compile: bool) -> tuple[
 
 def _error(network: Network, kernels: Kernels, **options: Any) -> float:
     """The mean gap between an engine's log-probabilities and those of a portable pass over its whole rows."""
-    with closing(Engine(network, kernels, SHAPE, SETTINGS, **options)) as engine:
-        groups = engine.run(PROMPTS, range(len(PROMPTS)))
-    pairs = [(prompt, completion) for prompt, group in zip(PROMPTS, groups, strict=True) for completion in group]
+    dialogue = SingleTurn()
+    with closing(Runner(network, kernels, SHAPE, SETTINGS, **options)) as runner:
+        Engine(runner).run(REQUESTS, dialogue)
+    pairs = [(request.prompt, dialogue.completions[episode]) for request in REQUESTS for episode in request.episodes]
     pack, places = build_pack([np.append(prompt, each.token_ids[:-1]) for prompt, each in pairs], share=False)
     pack, portable = pack.to(kernels.device), Kernels(kernels.device, kernels.dtype)
     hidden = run_backbone(

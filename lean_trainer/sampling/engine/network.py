@@ -27,6 +27,7 @@ class Network:
 
     def __init__(self, model: Any, rule: LogitRule) -> None:
         self.backbone, self.head, self.rule = backbone(model), model.get_output_embeddings(), rule
+        self.vocabulary = model.get_input_embeddings().weight.shape[0]
         self.layers: list[LayerShape] = []
 
         def measure(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
