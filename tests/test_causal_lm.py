@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from lean_trainer import CausalLM, Learner, UsageError
 from lean_trainer.kernels import attention, kernels_for
 from lean_trainer.kernels.portable import Kernels
-from lean_trainer.lm.packing import build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.packing import build_pack, plan_packs
 
 PACKED = ["qwen2", "qwen3", "llama", "mistral", "gemma2", "gpt2", "granite", "qwen3_moe"]
 

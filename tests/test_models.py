@@ -287,7 +287,7 @@ def test_an_exported_adapter_trains_on(recipe):
     assert_close(*(load_file(folder / "adapter_model.safetensors") for folder in (first, second)), 0)
     config = peft.PeftConfig.from_pretrained(second)
     assert (config.lora_alpha, set(config.target_modules)) == (8, {"q_proj", "v_proj"})
-    assert config.base_model_name_or_path == "model"
+    assert config.base_model_name_or_path == str(Path("model").resolve())
     with pytest.raises(UsageError, match="adapter already"):
         train(recipe, f"--model {first} --lora-rank 4", "third")
 

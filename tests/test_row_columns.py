@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lean_trainer import CausalLM, Learner, ModelLoss, TrainConfig, Trainer, UsageError
-from lean_trainer.lm.packing import plan_packs
+from lean_trainer.objectives.causal_lm.packing import plan_packs
 from lean_trainer.rl import DPOConfig, GRPOConfig
 
 DOCUMENTS = [{"input_ids": row["input_ids"]} for row in token_rows(3)]

@@ -15,8 +15,8 @@ from torch import nn
 from lean_trainer import DDP, DP, FSDP2CP, Learner, SingleDevice, UsageError, load_model, load_tokenizer
 from lean_trainer.kernels.cuda import CudaKernels
 from lean_trainer.kernels.portable import Kernels
-from lean_trainer.lm import probe
-from lean_trainer.loading import load_config
+from lean_trainer.models.loading import load_config
+from lean_trainer.objectives.causal_lm import probe
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 REPO, OLD, NEW = "someone/model", "a" * 40, "b" * 40

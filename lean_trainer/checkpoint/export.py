@@ -1,6 +1,8 @@
 """Whole weights for other programs: streamed to an inference engine, or written for `from_pretrained`."""
 
+import copy
 import json
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -12,18 +14,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from lean_trainer.checkpoint.adapter import adapter_config, adapter_weights
 from lean_trainer.checkpoint.files import Staging
 from lean_trainer.checkpoint.finite import require_finite
-from lean_trainer.checkpoint.stop_tokens import generation_config
 from lean_trainer.errors import UsageError
-from lean_trainer.models.merging import merged_config, merged_tensors, require_mergeable
-from lean_trainer.models.source import processor_files, source_folder, unloaded_tensors
-from lean_trainer.models.structure import is_peft, is_transformers, without_peft
-from lean_trainer.private.transformers import to_stored_form
+from lean_trainer.models.loading import text_tokenizer
+from lean_trainer.models.merging import merged_config, merged_tensors, require_mergeable, stored_names
+from lean_trainer.models.source import BASE_RECORD, base_record, processor_files, source_folder, unloaded_tensors
+from lean_trainer.models.stop_tokens import generation_config
+from lean_trainer.models.structure import fp32_names, is_peft, is_transformers, without_peft
+from lean_trainer.runtime.private import to_stored_form
 from lean_trainer.strategies import Strategy
 
 MARKER = ".lean_trainer_export"
+# These initialisations move a part of each base weight into the adapter. Most can't be repeated exactly on loading.
+INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def merged_weights(
@@ -34,37 +38,52 @@ def merged_weights(
     *,
     bare: Collection[nn.Module] = (),
 ) -> Iterator[tuple[str, Tensor]]:
-    """Copies of the weights, adapters merged, in the form that checkpoints on the Hub have."""
+    """Copies of the weights, adapters merged, in the form that checkpoints on the Hub have.
+
+    Floats are cast to `dtype`, except those that transformers holds in fp32.
+    """
     if is_peft(model) and not bare:
         require_mergeable(model, specs)
+    dtype = dtype or torch.float32
+    kept = fp32_names(model, dtype)
+
     # transformers may fuse or split the tensors of sibling modules, so siblings are converted together.
-    for _, group in groupby(merged_tensors(model, specs, read, bare=bare), key=lambda item: item[0].split(".")[:-2]):
+    def siblings(item: tuple[str, Tensor]) -> tuple[list[str], bool]:
+        return item[0].split(".")[:-2], item[0] in kept
+
+    for (_, is_kept), group in groupby(merged_tensors(model, specs, read, bare=bare), key=siblings):
         tensors = dict(group)
         if is_transformers(model):
             tensors = to_stored_form(without_peft(model), tensors)
         for name, tensor in tensors.items():
-            wanted = (dtype or torch.float32) if tensor.is_floating_point() else tensor.dtype
+            wanted = (torch.float32 if is_kept else dtype) if tensor.is_floating_point() else tensor.dtype
             yield name, tensor.to(wanted, memory_format=torch.contiguous_format, copy=True)
 
 
+def require_exportable(strategy: Strategy, *, tokenizer: Any, merge_lora: bool) -> None:
+    """Refuse before training what `write` could only refuse after it."""
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise UsageError(f"tokenizer= takes a transformers tokenizer or processor, not a {type(tokenizer).__name__}.")
+    if merge_lora or not is_peft(strategy.model):
+        require_mergeable(strategy.model, strategy.weight_specs)
+
+
 def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool, dtype: torch.dtype) -> None:
-    if foreign := strategy.collect(_foreign_files(path) if strategy.is_main else [])[0]:
+    """A folder for `from_pretrained`. A peft model gives its adapter, unless `merge_lora` is set."""
+    if foreign := strategy.ranks.on_main(partial(_foreign_files, path)):
         raise UsageError(f"{path} holds {foreign[0]}, which no earlier export wrote. Move it, or export elsewhere.")
+    require_exportable(strategy, tokenizer=tokenizer, merge_lora=merge_lora)
+    require_finite(strategy, path, optimizer=False)
     model: Any = strategy.model
     adapter = is_peft(model) and not merge_lora
-    if not adapter:
-        require_mergeable(model, strategy.weight_specs)
-    require_finite(strategy, path, optimizer=False)
     folder, stem = Staging(path, strategy), "adapter_model" if adapter else "model"
-    if adapter:  # peft reads only one file
-        files = folder.write_tensors(_cast(adapter_weights(strategy), dtype), stem, one_file=True)
-    else:
-        files = folder.write_tensors(_whole_model(strategy, dtype), stem)
+    tensors = _adapter_tensors(strategy, dtype) if adapter else _model_tensors(strategy, dtype)
+    files = folder.write_tensors(tensors, stem, one_file=adapter)  # peft reads only one file
     folder.check()
     if strategy.is_main:
         folder.attempt(lambda: _index(folder, files, stem), f"{stem}.safetensors")
         if adapter:
-            folder.attempt(lambda: adapter_config(model).save_pretrained(folder.path), "adapter_config.json")
+            folder.attempt(lambda: _write_adapter_config(model, folder.path), "adapter_config.json")
         elif is_transformers(model):
             folder.attempt(lambda: _write_config(model, folder.path, dtype), "config.json")
         if is_transformers(model) and without_peft(model).can_generate():
@@ -77,22 +96,37 @@ def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool, d
     folder.on_main(folder.publish)
 
 
-def _whole_model(strategy: Strategy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    model, written = strategy.model, set()
-    for name, tensor in _cast(merged_weights(model, strategy.weight_specs, strategy.weight, None), dtype):
-        written.add(name)
-        yield name, tensor
+def _model_tensors(strategy: Strategy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    model, specs = strategy.model, strategy.weight_specs
+    types = {name: spec.dtype for name, spec in merged_weights(model, specs, specs.__getitem__, dtype)}
+    absent = _absent_names(without_peft(model))
+    for name, tensor in merged_weights(model, specs, strategy.weight, None):
+        if name not in absent:
+            yield name, _cast(name, tensor, types[name])
     # Every rank must give the same stream, and on several machines the files may be in one cache only.
-    if is_transformers(model) and not strategy.agree(source_folder(model) is None):
-        yield from ((name, tensor) for name, tensor in unloaded_tensors(model) if name not in written)
+    if is_transformers(model) and not strategy.ranks.agree(source_folder(model) is None):
+        yield from ((name, tensor) for name, tensor in unloaded_tensors(model) if name not in types)
 
 
-def _cast(tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in tensors:
-        cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
-        if dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
-            raise UsageError(f"{name} has values beyond fp16's range. Export in bf16 or fp32 (--export-dtype).")
-        yield name, cast
+def _absent_names(plain: Any) -> Collection[str]:
+    """The stored names of encoder weights that the loaded files lacked, and that hold random numbers."""
+    absent = set(getattr(plain, "absent_weights", ()))
+    specs = {name: torch.empty(t.shape, device="meta") for name, t in plain.state_dict().items() if name in absent}
+    return to_stored_form(plain, specs).keys() if specs else ()
+
+
+def _adapter_tensors(strategy: Strategy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    kept = fp32_names(strategy.model, dtype)
+    for name, tensor in _adapter_weights(strategy):
+        is_kept = name.removeprefix("base_model.model.").replace(".base_layer.", ".") in kept
+        yield name, _cast(name, tensor, torch.float32 if is_kept else dtype)
+
+
+def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    if dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
+        raise UsageError(f"{name} has values beyond fp16's range. Export in bf16 or fp32 (--export-dtype).")
+    return cast
 
 
 def _foreign_files(path: Path) -> list[str]:
@@ -126,4 +160,67 @@ def _write_config(model: Any, path: Path, dtype: torch.dtype) -> None:
 
 def _write_generation_config(model: Any, tokenizer: Any, path: Path) -> None:
     # Not `save_pretrained`, which refuses settings that many published models have.
-    generation_config(without_peft(model), tokenizer).to_json_file(path / "generation_config.json")
+    generation_config(without_peft(model), text_tokenizer(tokenizer)).to_json_file(path / "generation_config.json")
+
+
+def _adapter_weights(strategy: Strategy) -> Iterator[tuple[str, Tensor]]:
+    """The adapter, and any base weights that loading the base again wouldn't give, under the names that peft loads."""
+    from peft import get_peft_model_state_dict
+
+    model: Any = strategy.model
+    specs, names = strategy.weight_specs, stored_names(model)
+    stored_as = {key: names[tensor] for key, tensor in model.state_dict(keep_vars=True).items() if tensor in names}
+    # peft chooses and renames the tensors. It is given only the shapes of base weights, so they aren't gathered.
+    own = {name: strategy.weight(name) if model.active_adapter in name.split(".") else specs[name] for name in specs}
+    state = {key: own[name] for key, name in stored_as.items()}
+    chosen = get_peft_model_state_dict(model, state, model.active_adapter, save_embedding_layers=False)
+    name_of = {tensor: name for name, tensor in own.items()}
+    for key, tensor in chosen.items():
+        yield key, (strategy.weight(name_of[tensor]) if tensor.is_meta else tensor).clone()  # two keys may be tied
+    given = {name_of.get(tensor) for tensor in chosen.values()}
+    for name in sorted(_changed_base_weights(strategy) - given):
+        if own[name].is_meta:
+            yield name, strategy.weight(name)
+
+
+def _write_adapter_config(model: Any, path: Path) -> None:
+    config = copy.copy(model.active_peft_config)
+    config.inference_mode = True
+    if os.path.isdir(config.base_model_name_or_path or ""):  # so that it opens from any working directory
+        config.base_model_name_or_path = os.path.realpath(config.base_model_name_or_path)
+    if _init_changed_the_base(model):
+        config.init_lora_weights = True  # the export holds the changed weights, so loading needn't compute them
+    config.save_pretrained(path)
+    (path / BASE_RECORD).write_text(json.dumps(base_record(model, path), indent=1), encoding="utf-8")
+
+
+def _changed_base_weights(strategy: Strategy) -> set[str]:
+    model: Any = strategy.model
+    changed = set(strategy.trained) | {name for name in strategy.weight_specs if ".running_" in name}
+    if _init_changed_the_base(model):
+        changed |= {name for name in strategy.weight_specs if name.endswith(".base_layer.weight")}
+    if is_transformers(model) and strategy.ranks.on_main(partial(_may_be_resized, model)):
+        names = stored_names(model)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if layer is not None:
+                # What `modules_to_save` replaces is never used.
+                changed |= {names[p] for p in layer.parameters() if ".original_module." not in names[p]}
+    return changed
+
+
+def _init_changed_the_base(model: Any) -> bool:
+    init = getattr(model.active_peft_config, "init_lora_weights", True)
+    return str(init).lower().startswith(INITS_THAT_CHANGE_THE_BASE)
+
+
+def _may_be_resized(model: Any) -> bool:
+    """False only if the base model's own config can be read, and has this vocabulary size."""
+    base, revision = without_peft(model), model.active_peft_config.revision
+    if not base.name_or_path:
+        return True
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(base.name_or_path, revision=revision)
+    except (OSError, ValueError):
+        return True
+    size = getattr(base.config.get_text_config(), "vocab_size", None)
+    return size != (stored.get("text_config") or stored).get("vocab_size")

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from lean_trainer.models.structure import without_peft
-from lean_trainer.models.towers import backbone, is_multimodal, tower_parameters
+from lean_trainer.models.structure import backbone, is_multimodal, non_text_parameters, without_peft
 
 
 def current_names(saved: Iterable[str], model: Any) -> dict[str, str]:
@@ -22,9 +21,12 @@ def current_names(saved: Iterable[str], model: Any) -> dict[str, str]:
     return names
 
 
-def absent_towers(names: Collection[str], model: Any) -> set[str]:
-    """The towers' tensors, if the checkpoint has none of them. They keep the values that the model came with."""
-    towers = set(tower_parameters(model))
-    owners = {name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter in towers}
+def absent_encoders(names: Collection[str], model: Any) -> set[str]:
+    """The vision and audio encoders' tensors, if the checkpoint has none. They keep the values that they came with."""
+    non_text = set(non_text_parameters(model))
+    owners = {name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter in non_text}
     own = {f"model/{name}" for name in model.state_dict() if name.rpartition(".")[0] in owners}
     return set() if own & set(names) else own
+
+
+absent_towers = absent_encoders  # MOVED

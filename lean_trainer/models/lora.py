@@ -8,8 +8,7 @@ from torch import nn
 
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.models.quantized import is_4bit
-from lean_trainer.models.structure import is_peft, without_peft
-from lean_trainer.models.towers import tower_parameters
+from lean_trainer.models.structure import is_peft, non_text_parameters, without_peft
 from lean_trainer.seeding import derive_seed, seeded_torch
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
@@ -28,7 +27,7 @@ def add_lora(
     """Freeze the model, and give its linear layers an adapter of this rank. Rank 0 changes nothing.
 
     `targets` and `train_whole` name modules by the ends of their names. The default targets are all linear layers but
-    the head and those of frozen towers. `alpha` defaults to twice the rank.
+    the head and those of frozen vision or audio encoders. `alpha` defaults to twice the rank.
     """
     require_in_range("The LoRA rank", rank, at_least=0)
     require_in_range("LoRA's alpha", alpha, above=0)
@@ -90,8 +89,8 @@ def _require_matches(model: nn.Module, endings: Sequence[str]) -> None:
 
 
 def _left_alone(model: nn.Module) -> list[str]:
-    """Frozen towers, and linear layers that return more than their product, as some routers do."""
-    frozen = {parameter for parameter in tower_parameters(model) if not parameter.requires_grad}
+    """Frozen encoders, and linear layers that return more than their product, as some routers do."""
+    frozen = {parameter for parameter in non_text_parameters(model) if not parameter.requires_grad}
     return [
         name
         for name, module in model.named_modules()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lean_trainer.errors import UsageError
 from lean_trainer.models.quantized import dequantized, four_bit_layers, is_4bit
 from lean_trainer.models.structure import is_peft, stored_tensors, without_peft
-from lean_trainer.private.torch import shallow_replica
+from lean_trainer.runtime.private import shallow_replica
 
 Read = Callable[[str], Tensor]
 

@@ -1,15 +1,20 @@
-"""4-bit base weights from bitsandbytes, under a LoRA adapter."""
+"""Quantised checkpoints, and bitsandbytes' 4-bit base weights under a LoRA adapter."""
 
+import logging
 import sys
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.structure import is_peft, is_transformers, without_peft
+from lean_trainer.models.structure import is_peft, is_transformers, non_text_parameters, without_peft
 
+logger = logging.getLogger("lean_trainer")
+DEQUANTIZED_ON_LOADING = ("fp8", "mxfp8", "mxfp4", "compressed-tensors")
 # A layer's scales, which bitsandbytes keeps outside the module: each buffer's name, and where it is in `quant_state`.
 SCALES = {"block_scales": ("", "absmax"), "scale_scales": ("state2", "absmax"), "scale_offset": ("", "offset")}
 
@@ -21,6 +26,44 @@ def is_4bit(module: nn.Module) -> bool:
 
 def four_bit_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if is_4bit(module)]
+
+
+def options_for_quantized_checkpoint(config: Any, *, wants_nf4: bool) -> dict[str, Any]:
+    """`from_pretrained`'s options that give weights which can be trained through."""
+    stored = config.quantization_config
+    method = stored.get("quant_method")
+    if stored.get("load_in_4bit") and (not wants_nf4 or stored.get("bnb_4bit_quant_type") == "nf4"):
+        _require_bitsandbytes()
+        return {}
+    if method not in DEQUANTIZED_ON_LOADING or wants_nf4:
+        what = "be quantised again" if wants_nf4 else "be trained through"
+        raise UsageError(f"it is quantised with {method}, and can't {what}. Use the unquantised checkpoint.")
+    stored["dequantize"] = True
+    return {"config": config}
+
+
+def nf4_config(empty: Any) -> Any:
+    """QLoRA's settings. The head and vision and audio encoders stay as they are."""
+    _require_bitsandbytes()
+    non_text, head = set(non_text_parameters(empty)), empty.get_output_embeddings()
+    linear = {name: module for name, module in empty.named_modules() if isinstance(module, nn.Linear)}
+    if any(parameter.ndim == 3 and "experts" in name for name, parameter in empty.named_parameters()):
+        logger.warning("bitsandbytes quantises linear layers only, so this model's fused experts keep their size.")
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=[
+            name
+            for name, layer in linear.items()
+            if layer is head or layer.weight in non_text or type(layer).forward is not nn.Linear.forward
+        ],
+    )
+
+
+def _require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("4-bit weights need bitsandbytes. Install lean_trainer with its `qlora` extra.")
 
 
 def adopt_quantized(model: nn.Module, device: torch.device) -> None:

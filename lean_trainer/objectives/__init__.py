@@ -2,5 +2,6 @@
 
 from lean_trainer.objectives.causal_lm import CausalLM
 from lean_trainer.objectives.model_loss import ModelLoss
+from lean_trainer.objectives.rows import Tokens
 
-__all__ = ["CausalLM", "ModelLoss"]
+__all__ = ["CausalLM", "ModelLoss", "Tokens"]

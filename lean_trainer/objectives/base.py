@@ -3,18 +3,37 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lean_trainer.kernels import kernels_for
 from lean_trainer.kernels.compiling import Compiler
-from lean_trainer.models.outputs import Request
 from lean_trainer.models.structure import is_transformers, without_peft
 from lean_trainer.strategies import Strategy
 
 Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """What a forward pass returns: "loss" (the sum), "logprobs", "tokens", "logits", or a function of the logits."""
+
+    output: str | Callable[[Tensor], Tensor] | None = "loss"
+    temperature: float = 1.0
+    entropy: bool = False
+
+    @property
+    def at_targets(self) -> bool:
+        return self.output in ("loss", "logprobs")
+
+
+class WithRouterLoss(NamedTuple):
+    """What a training pass of a mixture of experts returns, if its config asks for the router's loss."""
+
+    output: Tensor
+    router_loss: Tensor  # of this micro-batch, times its coefficient
 
 
 @dataclass(frozen=True)
@@ -85,7 +104,7 @@ class Objective(nn.Module):
         """Raise `UsageError` if the row can't be used. Return False if it is known to have no target."""
         return True
 
-    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
         """Micro-batches for the rows. For a loss, those of weight zero are left out."""
         raise NotImplementedError
 

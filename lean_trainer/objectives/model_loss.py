@@ -10,15 +10,16 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.outputs import IGNORE, Request
-from lean_trainer.models.positions import max_positions
-from lean_trainer.models.structure import has_head, is_decoder, is_transformers, without_peft
-from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective, row_length
+from lean_trainer.models.structure import IGNORE, has_head, is_decoder, is_transformers, max_positions, without_peft
+from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective, OutputSpec, row_length
 from lean_trainer.objectives.rows import MASKS, OTHER_TARGETS, first_present
 from lean_trainer.strategies import Strategy
 
 # transformers' heads, by the end of their class names, whose loss is a mean over labels.
-LABEL_HEADS = ("Classification", "ForMaskedLM", "ForConditionalGeneration", "ForMultipleChoice", "EncoderDecoderModel")
+LABEL_HEADS = (
+    *("Classification", "ForMaskedLM", "ForMultipleChoice", "ForQuestionAnswering"),
+    *("ForConditionalGeneration", "EncoderDecoderModel"),
+)
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels", "decoder_attention_mask")
 
 
@@ -27,6 +28,9 @@ class ModelLoss(Objective):
 
     The model returns a mean loss: alone, as `loss` in a dict, or first in a tuple. `weight(batch)` is that mean's
     denominator. It is known for transformers' heads, and is the row count for a plain module.
+
+    Any loss but that of transformers' own heads may compare rows, as a contrastive one does. A rank's rows are then
+    split only if `micro_batch_size` or `micro_batch_tokens` is set.
     """
 
     def __init__(self, collate: Collate | None = None, weight: Callable[[Any], float] | None = None) -> None:
@@ -38,6 +42,8 @@ class ModelLoss(Objective):
             raise UsageError("Context parallelism needs a decoder on the CausalLM objective. Use cp=1.")
         super().bind(model, strategy, dtype)
         config = getattr(without_peft(model), "config", None)
+        is_stock = type(without_peft(model)).forward.__module__.startswith("transformers.")
+        self.sums_over_rows = is_stock and (is_decoder(model) or has_head(model, *LABEL_HEADS))
         self.pad_id = getattr(config, "pad_token_id", None) or 0
         self.encoder_decoder = getattr(config, "is_encoder_decoder", False)
         self.extra = {"use_cache": False} if "use_cache" in (self.columns or ()) or is_decoder(model) else {}
@@ -68,7 +74,7 @@ class ModelLoss(Objective):
         if positions is not None and positions.ndim == 1 and ((positions[1:] == 0) & (positions[:-1] > 0)).any():
             raise UsageError("its `position_ids` restart, and ModelLoss can't keep documents apart. Split the row.")
 
-    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
         for row in rows:  # on a GPU, a bad id would end in a device-side assert
             self.check(row)
         batches = []
@@ -79,7 +85,7 @@ class ModelLoss(Objective):
             parts = self._group(lengths, limits, devices=1) if not row_length(rows[group[0]]) else [group]
             for part in parts:
                 inputs = batch if len(parts) == 1 else self._collated(rows, part)
-                weight = self._weigh(inputs, len(part)) if request.output == "loss" else len(part)
+                weight = self._weigh(inputs, len(part)) if spec.output == "loss" else len(part)
                 if weight > 0:  # a mean over nothing is NaN
                     tokens = sum(lengths[index] for index in part)
                     batches.append(MicroBatch({"batch": inputs, "weight": weight}, part, weight, tokens))
@@ -87,7 +93,8 @@ class ModelLoss(Objective):
 
     def _group(self, lengths: dict[int, int], limits: Limits, devices: int | None = None) -> list[list[int]]:
         """Split rows, given by index with their lengths, into groups that are within the limits once padded."""
-        budget = self.token_budget(limits, max(lengths.values(), default=0))
+        may_split = self.sums_over_rows or limits.tokens
+        budget = self.token_budget(limits, max(lengths.values(), default=0)) if may_split else math.inf
         most = min(limits.rows or len(lengths), math.ceil(len(lengths) / (devices or len(self.strategy.devices))))
         groups: list[list[int]] = []
         # Longest first, so that a group's first row sets its padded width and little is padding.
@@ -133,14 +140,14 @@ class ModelLoss(Objective):
             multimodal = not self.encoder_decoder and has_head(model, "ForConditionalGeneration")
             if classes is not None and (is_decoder(model) or multimodal):
                 return int((classes[:, 1:] != IGNORE).sum())
-            if has_head(model, *LABEL_HEADS, "ForQuestionAnswering"):
+            if has_head(model, *LABEL_HEADS):
                 return rows if classes is None else int((classes != IGNORE).sum())
         raise UsageError(
             f"What {type(model).__name__}'s loss is a mean over can't be told from its batch. "
             "Pass objective=ModelLoss(collate, weight=lambda batch: <the mean's denominator>)."
         )
 
-    def forward(self, inputs: dict[str, Any], request: Request) -> Any:
+    def forward(self, inputs: dict[str, Any], spec: OutputSpec) -> Any:
         batch = inputs["batch"]
         if isinstance(batch, dict):
             output = self.model(**self.extra | batch)
@@ -151,17 +158,17 @@ class ModelLoss(Objective):
         else:
             parts = output if isinstance(output, tuple | list) else [output]
             loss, logits = (next((p for p in parts if (p.ndim == 0) == scalar), None) for scalar in (True, False))
-        if request.output == "loss":
+        if spec.output == "loss":
             if loss is None or loss.numel() != 1:
                 raise UsageError(f"{type(self.model).__name__} returned no scalar loss. Do the rows have labels?")
             return loss.float().sum() * inputs["weight"]
         if logits is None:
             raise UsageError("To predict, the model must return `logits` in a dict, or (loss, logits).")
-        if callable(request.output):
-            return request.output(logits.float()), logits.ndim == 3
-        if request.output == "logprobs":
+        if callable(spec.output):
+            return spec.output(logits.float()), logits.ndim == 3
+        if spec.output == "logprobs":
             raise UsageError('output="logprobs" is for decoders. Use "tokens", "logits" or a function.')
-        tokens = request.output == "tokens" or (request.output is None and logits.ndim == 3)
+        tokens = spec.output == "tokens" or (spec.output is None and logits.ndim == 3)
         return logits.argmax(-1) if tokens else logits.float(), logits.ndim == 3
 
     def split(self, batch: MicroBatch, output: tuple[Tensor, bool]) -> Iterable[tuple[int, Tensor]]:

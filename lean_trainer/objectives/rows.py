@@ -1,14 +1,17 @@
-"""Reads a tokenised row for a decoder: which tokens are real, which are targets, and where its documents start."""
+"""A tokenised row: its real tokens, targets and documents for a decoder, and its columns for a loss function."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.outputs import IGNORE, Request
+from lean_trainer.models.structure import IGNORE
+from lean_trainer.objectives.base import OutputSpec
 
 # One value for each token. 0 takes the token out of the targets.
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "target_mask", "response_mask")
@@ -29,7 +32,7 @@ class Document(NamedTuple):
 
 
 def read_documents(
-    row: Any, request: Request, *, vocabulary: int, positions: int | None, whole: bool = False
+    row: Any, spec: OutputSpec, *, vocabulary: int, positions: int | None, whole: bool = False
 ) -> list[Document]:
     """With `whole`, the tokens after the last target are run too."""
     if not isinstance(row, Mapping) or "input_ids" not in row:
@@ -37,10 +40,10 @@ def read_documents(
         raise UsageError(f"a row needs `input_ids`, and this is {found}. Tokenize it, or pass `collate`.")
     if column := first_present(row, OTHER_INPUTS):
         raise UsageError(f"it has `{column}`, and CausalLM reads tokens alone. Pass objective=ModelLoss().")
-    if request.output == "loss" and (column := first_present(row, OTHER_TARGETS)):
+    if spec.output == "loss" and (column := first_present(row, OTHER_TARGETS)):
         raise UsageError(f"cross-entropy would ignore its `{column}`. Use it in a loss function, or drop the column.")
     row = without_padding(row)
-    ids, labels = row["input_ids"], _masked_labels(row, request)
+    ids, labels = row["input_ids"], _masked_labels(row, spec)
     documents = []
     for start, end in pairwise([*document_starts(row), len(ids)]):
         (targets,) = (labels[start + 1 : end] != IGNORE).nonzero()
@@ -50,7 +53,7 @@ def read_documents(
             raise UsageError(f"token id {bad[0]} is outside the model's vocabulary of {vocabulary}.")
         if positions and len(own) > positions:
             raise UsageError(f"its {len(own)} tokens are more than the model's {positions} positions.")
-        if request.at_targets:
+        if spec.at_targets:
             needed = targets[-1] + 1 if len(targets) else 0
             documents.append(Document(own if whole else own[:needed], targets, wanted, len(own)))
         else:
@@ -84,12 +87,12 @@ def without_padding(row: Mapping[str, Any]) -> dict[str, Any]:
     return known
 
 
-def _masked_labels(row: Mapping[str, Any], request: Request) -> np.ndarray:
+def _masked_labels(row: Mapping[str, Any], spec: OutputSpec) -> np.ndarray:
     labels = row.get("labels", row["input_ids"])
     for column in row.keys() & MASKS:
         if (mask := row[column]) is not None and np.isin(mask, (0, 1)).all():
             labels = np.where(mask, labels, IGNORE)
-        elif mask is not None or request.output == "loss":
+        elif mask is not None or spec.output == "loss":
             raise UsageError(f"its `{column}` must have a 0 or a 1 for each of its input_ids.")
     return labels
 
@@ -123,3 +126,63 @@ def _integers(row: Mapping[str, Any], column: str) -> np.ndarray:
             f"`{column}` must be a flat list of integers, and has shape {array.shape}, type {array.dtype}."
         )
     return array.astype(np.int64, copy=False)
+
+
+class Tokens(Mapping[str, Tensor]):
+    """The columns of a micro-batch's rows, each as one value per target token.
+
+    A row's scalar is spread over its targets, and a sequence must have one value per target.
+    """
+
+    def __init__(
+        self, rows: Sequence[Mapping[str, Any]], indices: Sequence[int], lengths: Sequence[int], scores: Tensor
+    ) -> None:
+        self._rows, self._indices, self._lengths, self._scores = rows, indices, lengths, scores
+        self.num_rows = len(rows)  # in the whole call: the size of a buffer that `row_index` indexes
+
+    def __contains__(self, column: object) -> bool:
+        return all(column in self._rows[index] for index in self._indices)
+
+    def __iter__(self) -> Iterator[str]:
+        return (column for column in self._rows[self._indices[0]] if column in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, column: str) -> Tensor:
+        pieces = []
+        for index, length in zip(self._indices, self._lengths, strict=True):
+            if column not in self._rows[index]:
+                raise KeyError(f"row {index} has no column '{column}', only {list(self._rows[index])}")
+            value = torch.as_tensor(self._rows[index][column])
+            if value.ndim and len(value) != length:
+                raise UsageError(
+                    f"Row {index}'s '{column}' has {len(value)} values for {length} targets. "
+                    "Give one number per row, or one per target."
+                )
+            pieces.append(value if value.ndim else value.expand(length))
+        if len({piece.device for piece in pieces}) > 1:
+            pieces = [self._send(piece) for piece in pieces]
+        values = self._send(torch.cat(pieces))
+        return values.float() if values.is_floating_point() else values
+
+    @cached_property
+    def row_index(self) -> Tensor:
+        """Each target's row, as an index into the rows of the call. A row is never cut over micro-batches."""
+        return self._send(torch.tensor(self._indices).repeat_interleave(torch.tensor(self._lengths)))
+
+    @cached_property
+    def row_length(self) -> Tensor:
+        """For each target, how many targets its row has."""
+        lengths = torch.tensor(self._lengths)
+        return self._send(lengths.repeat_interleave(lengths))
+
+    @property
+    def entropy(self) -> Tensor:
+        """The entropy of the distribution at each target. It carries gradients."""
+        if self._scores.shape[1] < 2:
+            raise UsageError("tokens.entropy is computed only on request: pass entropy=True.")
+        return self._scores[:, 1]
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._scores.device, non_blocking=self._scores.is_cuda)

@@ -12,24 +12,25 @@ from lean_trainer.kernels.compiling import Compiler
 from lean_trainer.kernels.half_weights import HalfLinear
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.kernels.scoring import LogitRule, fusable_score, score
-from lean_trainer.models.outputs import IGNORE, Request
 from lean_trainer.models.overrides import overriding_forwards
+from lean_trainer.models.structure import IGNORE
+from lean_trainer.objectives.base import OutputSpec
 
 
-def read_logits(logits: Tensor, labels: Tensor, request: Request) -> Tensor:
+def read_logits(logits: Tensor, labels: Tensor, spec: OutputSpec) -> Tensor:
     """The requested output, from fp32 logits [positions, vocabulary]. Log-probabilities are [positions, 1 or 2]."""
-    if request.at_targets:
+    if spec.at_targets:
         logprobs = logits.log_softmax(-1)
         columns = [logprobs.gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels != IGNORE)]
-        if request.entropy:
+        if spec.entropy:
             columns.append(-(logprobs.exp() * logprobs).sum(-1))
-        return -columns[0].sum()[None] if request.output == "loss" else torch.stack(columns, 1)
-    if callable(request.output):
-        values = request.output(logits)
+        return -columns[0].sum()[None] if spec.output == "loss" else torch.stack(columns, 1)
+    if callable(spec.output):
+        values = spec.output(logits)
         if not isinstance(values, Tensor) or values.shape[:1] != logits.shape[:1]:
             raise ValueError("`output` gets logits [positions, vocabulary], and must return one entry per position.")
         return values
-    return logits if request.output == "logits" else logits.argmax(-1)
+    return logits if spec.output == "logits" else logits.argmax(-1)
 
 
 def logits_at(model: Any, inputs: Mapping[str, Tensor], places: Tensor, *, early: bool) -> Tensor:
@@ -52,25 +53,25 @@ class Head:
         self.rule, self.kernels = rule, kernels
         self.fused_score = compiler(fusable_score, plain=score, title="the head") if compiler else score
 
-    def run(self, layer: nn.Module, hidden: Tensor, labels: Tensor, request: Request) -> Tensor:
+    def run(self, layer: nn.Module, hidden: Tensor, labels: Tensor, spec: OutputSpec) -> Tensor:
         """`hidden` is [positions, width].
 
         The layer is called exactly once: some engines gather its weights around each call, on all ranks together.
         """
         # A tensor-parallel or LoRA head isn't a plain matrix product, so call it whole, with no chunking.
         if type(layer).forward not in (nn.Linear.forward, HalfLinear.forward) or "forward" in vars(layer):
-            return read_logits(self.rule(layer(hidden[None])[0], request.temperature), labels, request)
+            return read_logits(self.rule(layer(hidden[None])[0], spec.temperature), labels, spec)
 
         def chunked(hidden: Tensor) -> Tensor:
             kind = hidden.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
             with torch.autocast(kind, enabled=False):
-                if request.at_targets:
-                    job = _Job(self, request, labels, torch.is_grad_enabled(), getattr(layer, "half_weight", None))
-                    return _ChunkedLogprobs.apply(hidden.to(dtype), layer.weight, layer.bias, job)
+                if spec.at_targets:
+                    call = _HeadCall(self, spec, labels, torch.is_grad_enabled(), getattr(layer, "half_weight", None))
+                    return _ChunkedLogprobs.apply(hidden.to(dtype), layer.weight, layer.bias, call)
                 weight, bias = self.cast(dtype, getattr(layer, "half_weight", layer.weight), layer.bias)
                 chunks = hidden.to(dtype).split(max(1, self.kernels.chunk_logits // len(weight)))
-                return torch.cat([read_logits(self.rule(F.linear(c, weight, bias)), labels, request) for c in chunks])
+                return torch.cat([read_logits(self.rule(F.linear(c, weight, bias)), labels, spec) for c in chunks])
 
         with overriding_forwards({layer: chunked}):
             return layer(hidden)
@@ -83,18 +84,18 @@ class Head:
         out = self.kernels.empty((len(left), right.shape[1]), left.dtype, left)
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
 
-    def score(self, strip: Tensor, labels: Tensor, upstream: Tensor | None, request: Request) -> Tensor:
+    def score(self, strip: Tensor, labels: Tensor, upstream: Tensor | None, spec: OutputSpec) -> Tensor:
         """Score some rows of logits. With `upstream`, they are overwritten by their gradient."""
         function = self.fused_score if len(strip) > 1 else score  # a size of 1 would cause a recompile
         # Detached, so that the compiled code doesn't depend on the shapes that these are views of.
         upstream = None if upstream is None else upstream.detach()
-        return function(strip.detach(), labels.detach(), upstream, self.rule, request.temperature, request.entropy)[0]
+        return function(strip.detach(), labels.detach(), upstream, self.rule, spec.temperature, spec.entropy)[0]
 
 
 @dataclass(frozen=True)
-class _Job:
+class _HeadCall:
     head: Head
-    request: Request
+    spec: OutputSpec
     labels: Tensor
     differentiate: bool
     half_weight: Tensor | None  # the weight in the compute type, if it has been cast already
@@ -104,36 +105,41 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """Saves no logits. A summed loss computes its gradients in the forward pass, and other outputs recompute them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
-        summed = job.request.output == "loss"
-        ctx.job, ctx.fused = job, summed and job.differentiate
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: _HeadCall) -> Tensor:
+        summed = call.spec.output == "loss"
+        ctx.call, ctx.fused = call, summed and call.differentiate
         upstream = torch.full((len(hidden), 1), -1.0, device=hidden.device) if ctx.fused else None
-        values, ctx.gradients = _score_chunks(hidden, weight, bias, job, upstream, ctx.needs_input_grad)
+        values, ctx.gradients = _score_chunks(hidden, weight, bias, call, upstream, ctx.needs_input_grad)
         if not ctx.fused:
             ctx.save_for_backward(hidden, weight, bias)
         return -values[:, 0].sum()[None] if summed else values
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        job, cast = ctx.job, ctx.job.head.kernels.cast
+        call, cast = ctx.call, ctx.call.head.kernels.cast
         if ctx.fused:
             gradients, ctx.gradients = ctx.gradients, None
             return *(None if each is None else cast(each, torch.float32).mul_(upstream) for each in gradients), None
         hidden, weight, bias = ctx.saved_tensors
         with torch.autocast(hidden.device.type, enabled=False):
-            gradients = _score_chunks(hidden, weight, bias, job, upstream.contiguous(), ctx.needs_input_grad)[1]
+            gradients = _score_chunks(hidden, weight, bias, call, upstream.contiguous(), ctx.needs_input_grad)[1]
         if gradients[1] is not None:  # autograd would cast it into a new buffer
             gradients[1] = cast(gradients[1], weight.dtype)
         return *gradients, None
 
 
 def _score_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job, upstream: Tensor | None, needed: tuple[bool, ...]
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: _HeadCall,
+    upstream: Tensor | None,
+    needed: tuple[bool, ...],
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Log-probabilities (and entropies), and with `upstream` also the gradients of hidden, weight and bias."""
-    head, kernels = job.head, job.head.kernels
-    weight, bias = head.cast(hidden.dtype, weight if job.half_weight is None else job.half_weight, bias)
-    values = hidden.new_empty(len(hidden), 1 + job.request.entropy, dtype=torch.float32)
+    head, kernels = call.head, call.head.kernels
+    weight, bias = head.cast(hidden.dtype, weight if call.half_weight is None else call.half_weight, bias)
+    values = hidden.new_empty(len(hidden), 1 + call.spec.entropy, dtype=torch.float32)
     gradients: list[Tensor | None] = [None, None, None]
     hidden_gradients = []
     chunk_rows, strip_rows = (max(1, count // len(weight)) for count in (kernels.chunk_logits, kernels.strip_logits))
@@ -142,7 +148,7 @@ def _score_chunks(
         raw = head.product(chunk, weight.T, bias)
         for index, strip in enumerate(raw.split(strip_rows)):
             at = slice(start + index * strip_rows, start + index * strip_rows + len(strip))
-            values[at] = head.score(strip, job.labels[at], None if upstream is None else upstream[at], job.request)
+            values[at] = head.score(strip, call.labels[at], None if upstream is None else upstream[at], call.spec)
         if upstream is None:
             continue
         # `score` has overwritten `raw` with its gradient.

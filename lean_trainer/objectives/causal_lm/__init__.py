@@ -1,5 +1,6 @@
 """Next-token prediction on transformers' decoders: packed rows, shared prefixes, and the head at targets only."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -13,15 +14,21 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lean_trainer.errors import UsageError
 from lean_trainer.kernels.compiling import Compiler
-from lean_trainer.lm.attention import backbone_outputs
-from lean_trainer.lm.head import Head, logits_at, read_logits
-from lean_trainer.lm.packing import build_pack, plan_packs
-from lean_trainer.lm.probe import enable_packing
-from lean_trainer.models.outputs import IGNORE, Request, WithRouterLoss
-from lean_trainer.models.positions import max_positions
-from lean_trainer.models.structure import has_dropout, is_decoder, is_peft, without_peft
-from lean_trainer.models.towers import backbone
-from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
+from lean_trainer.models.structure import (
+    IGNORE,
+    backbone,
+    has_dropout,
+    is_decoder,
+    is_peft,
+    max_positions,
+    without_peft,
+)
+from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective, OutputSpec, WithRouterLoss
+from lean_trainer.objectives.causal_lm.attention import backbone_outputs
+from lean_trainer.objectives.causal_lm.head import Head, logits_at, read_logits
+from lean_trainer.objectives.causal_lm.packing import build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.probe import enable_packing
+from lean_trainer.objectives.model_loss import ModelLoss
 from lean_trainer.objectives.rows import (
     KNOWN_COLUMNS,
     OTHER_INPUTS,
@@ -85,14 +92,14 @@ class CausalLM(Objective):
 
     def check(self, row: Any) -> bool:
         if self.collate is None:
-            return any(len(document.labels) for document in self._read(row, Request()))
+            return any(len(document.labels) for document in self._read(row, OutputSpec()))
         if isinstance(row, Mapping) and "input_ids" in row:
-            self._read({key: row[key] for key in ("input_ids", "attention_mask") if key in row}, Request())
+            self._read({key: row[key] for key in ("input_ids", "attention_mask") if key in row}, OutputSpec())
         return True
 
-    def _read(self, row: Any, request: Request) -> list[Document]:
+    def _read(self, row: Any, spec: OutputSpec) -> list[Document]:
         whole = self._adds_router_loss()  # which counts every token
-        return read_documents(row, request, vocabulary=self.vocabulary, positions=self.positions, whole=whole)
+        return read_documents(row, spec, vocabulary=self.vocabulary, positions=self.positions, whole=whole)
 
     def _adds_router_loss(self) -> bool:
         return self.support.router_loss is not None and torch.is_grad_enabled()
@@ -121,13 +128,13 @@ class CausalLM(Objective):
             for old, new in zip(rows, collated, strict=True)
         ]
 
-    def micro_batches(self, rows: Sequence[Any], request: Request, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
         documents: list[Document] = []
         owners: list[int] = []  # the row of each document
         groups: dict[Hashable, list[int]] = {}  # the numbers of the documents that must stay together
         for index, row in enumerate(self._collated(rows)):
             try:
-                needed = [document for document in self._read(row, request) if len(document.sources)]
+                needed = [document for document in self._read(row, spec) if len(document.sources)]
                 key = index if limits.together is None else _group_key(rows[index], limits.together)
             except UsageError as error:
                 raise UsageError(f"Row {index} of this rank's share: {error}") from None
@@ -174,18 +181,18 @@ class CausalLM(Objective):
             arrays["is_real"] = np.isin(np.arange(len(pack.input_ids)), np.concatenate(places))[None]
         return {"pack": pack} | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def forward(self, inputs: dict[str, Any], request: Request) -> Tensor | WithRouterLoss:
+    def forward(self, inputs: dict[str, Any], spec: OutputSpec) -> Tensor | WithRouterLoss:
         decoder, split = without_peft(self.model), self.strategy.split_tokens
         sources, labels = split(inputs["sources"]), split(inputs["labels"])
         if self.support.plain_head:
             outputs = self._run_backbone(backbone(decoder), inputs)
             hidden = outputs[0].flatten(0, 1).index_select(0, sources)
-            values = self.head.run(decoder.get_output_embeddings(), hidden, labels, request)
+            values = self.head.run(decoder.get_output_embeddings(), hidden, labels, spec)
         else:
             logits = logits_at(decoder, inputs["padded"], sources, early=self.support.head_by_position)
-            values = read_logits(logits.float() / request.temperature, labels, request)
+            values = read_logits(logits.float() / spec.temperature, labels, spec)
         values = self.strategy.join_tokens(values)
-        if request.output == "loss":
+        if spec.output == "loss":
             values = values.sum()
         elif self.packed:
             values = values.index_select(0, inputs["slots"])
@@ -223,3 +230,42 @@ def _pad(rows: list[Document]) -> dict[str, Any]:
         "sources": torch.from_numpy(np.concatenate([row.sources + i * width for i, row in enumerate(rows)])),
         "labels": torch.from_numpy(np.concatenate([row.labels for row in rows])),
     }
+
+
+class Multimodal(CausalLM):
+    """The default for a multimodal decoder: `CausalLM` for text, and the model's own loss for other inputs."""
+
+    own_loss: ModelLoss
+
+    def bind(self, model: Any, strategy: Strategy, dtype: torch.dtype) -> None:
+        super().bind(model, strategy, dtype)
+        self._other_inputs = sorted((self.columns or set()) - {*PER_TOKEN, "special_tokens_mask"})
+        # Kept out of the module tree, where the model would then appear twice.
+        vars(self)["own_loss"] = ModelLoss()
+        one_part = copy.copy(strategy)
+        one_part.context_parallel_size = 1  # `micro_batches` refuses context parallelism, if it comes to that
+        self.own_loss.bind(model, one_part, dtype)
+
+    def _other_input(self, row: Any) -> str | None:
+        return first_present(row, self._other_inputs) if isinstance(row, Mapping) else None
+
+    def check(self, row: Any) -> bool:
+        return self.own_loss.check(row) if self._other_input(row) else super().check(row)
+
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
+        column = next(filter(None, map(self._other_input, rows)), None)
+        if column is None:
+            return super().micro_batches(rows, spec, limits)
+        if spec.output == "logprobs" or spec.temperature != 1 or self.strategy.context_parallel_size > 1:
+            raise UsageError(f"Log-probabilities and context parallelism are for text alone, and a row has `{column}`.")
+        return self.own_loss.micro_batches(rows, spec, limits)
+
+    def forward(self, inputs: dict[str, Any], spec: OutputSpec) -> Any:
+        if "batch" not in inputs:
+            return super().forward(inputs, spec)
+        own_loss = copy.copy(self.own_loss)
+        own_loss.model = self.model  # under DP, this replica's
+        return own_loss.forward(inputs, spec)
+
+    def split(self, batch: MicroBatch, output: Any) -> Iterable[tuple[int, Tensor]]:
+        return self.own_loss.split(batch, output) if "batch" in batch.inputs else super().split(batch, output)

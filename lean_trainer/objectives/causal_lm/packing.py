@@ -1,0 +1,120 @@
+"""Packs rows end to end with no padding. A prefix that a row shares with the one before it is stored once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, starmap
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lean_trainer.kernels.attention import Segments
+
+# Sharing a shorter prefix costs more, in gathering its keys, than it saves.
+MIN_SHARED = 4
+# A reused token costs only a copy of its keys and values. About this many cost as much as one computed token.
+REUSED_PER_TOKEN = 16
+# torch.compile specialises on sizes of 1, so smaller sizes are padded to this.
+MIN_SIZE = 2
+
+
+@dataclass(frozen=True)
+class Pack:
+    input_ids: Tensor
+    position_ids: Tensor
+    segments: Segments
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Pack":
+        ids, positions = (t.to(device, non_blocking=non_blocking) for t in (self.input_ids, self.position_ids))
+        return Pack(ids, positions, self.segments.to(device, non_blocking))
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    if first[:MIN_SHARED].tobytes() != second[:MIN_SHARED].tobytes():  # a quick test for the usual case
+        return 0
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    length = int(differences[0]) if len(differences) else length
+    return length if length >= MIN_SHARED else 0
+
+
+def build_pack(rows: Sequence[np.ndarray], *, share: bool, multiple: int = 1) -> tuple[Pack, list[np.ndarray]]:
+    """Return the pack, padded to a multiple of `multiple` tokens, and the indices of each row's tokens in it."""
+    tokens, positions, keys = [], [], []
+    places: list[np.ndarray] = []
+    size = 0
+
+    def append_row(row: np.ndarray, reused: np.ndarray) -> np.ndarray:
+        nonlocal size
+        own = len(row) - len(reused)
+        place = np.concatenate([reused, np.arange(size, size + own)])
+        if own:
+            tokens.append(row[len(reused) :])
+            positions.append(np.arange(len(reused), len(row)))
+            keys.append(place)
+        size += own
+        return place
+
+    no_prefix = np.empty(0, dtype=np.int64)
+    for index, row in enumerate(rows):
+        prefix = places[-1][: shared_length(rows[index - 1], row)] if share and index else no_prefix
+        places.append(append_row(row, prefix))
+    padding = max(-size % multiple, MIN_SIZE * multiple - size)
+    append_row(np.zeros(padding, dtype=np.int64), no_prefix)
+
+    query_lengths, key_lengths = [len(own) for own in tokens], [len(place) for place in keys]
+    offsets = torch.from_numpy(np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1, dtype=np.int32))
+    ids, position_ids, key_index = (torch.from_numpy(np.concatenate(parts)) for parts in (tokens, positions, keys))
+    segments = Segments(offsets, offsets, key_index, max(MIN_SIZE, *query_lengths), max(MIN_SIZE, *key_lengths))
+    return Pack(ids, position_ids, segments), places
+
+
+def plan_packs(
+    rows: Sequence[np.ndarray],
+    *,
+    share: bool,
+    max_tokens: int,
+    max_rows: int | None = None,
+    parts: int = 1,
+    groups: Sequence[list[int]] | None = None,
+) -> list[list[int]]:
+    """Group row indices into packs of about equal cost, aiming at a multiple of `parts` packs.
+
+    Each of `groups` stays in one pack, in its own order. A row or group that is past the limits gets a pack to itself.
+    """
+    if not rows:
+        return []
+    order = list(groups or ([index] for index in range(len(rows))))
+    if share:  # sorting brings rows with a common prefix together
+        order.sort(key=lambda group: rows[group[0]].tobytes())
+
+    def cost_after(previous: int, index: int) -> int:
+        reused = shared_length(rows[previous], rows[index]) if share else 0
+        return len(rows[index]) - reused + reused // REUSED_PER_TOKEN
+
+    # A group's first row costs less if it follows the previous group in a pack. Its other rows always cost the same.
+    rests = [sum(starmap(cost_after, pairwise(group))) for group in order]
+    firsts = [0, *(cost_after(before[-1], group[0]) for before, group in pairwise(order))]
+
+    def fill(limit: int) -> list[list[int]]:
+        packs: list[list[int]] = []
+        used = 0
+        for group, first, rest in zip(order, firsts, rests, strict=True):
+            if packs and used + first + rest <= limit and len(packs[-1]) + len(group) <= (max_rows or len(rows)):
+                packs[-1] += group
+                used += first + rest
+            else:
+                packs.append(list(group))
+                used = len(rows[group[0]]) + rest
+        return packs
+
+    count = math.ceil(len(packs := fill(max_tokens)) / parts) * parts
+    if count == 1:
+        return packs
+    # Binary search for the smallest limit that needs no more packs. That evens them out, and lowers peak memory.
+    low, high = 0, max_tokens
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(fill(middle)) <= count else (middle, high)
+    return fill(high)
