@@ -46,7 +46,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Limits:
+class MicroBatchLimits:
     """How rows may be split into micro-batches."""
 
     tokens: int | None = None
@@ -96,7 +96,7 @@ class Objective(nn.Module):
             for row in rows
         ]
 
-    def token_budget(self, limits: Limits, longest: int) -> int:
+    def token_budget(self, limits: MicroBatchLimits, longest: int) -> int:
         """By default there is room for the longest row twice, so that a long prompt is still shared."""
         return limits.tokens or max(self.kernels.micro_batch_tokens * self.strategy.context_parallel_size, 2 * longest)
 
@@ -104,7 +104,7 @@ class Objective(nn.Module):
         """Raise `UsageError` if the row can't be used. Return False if it is known to have no target."""
         return True
 
-    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: MicroBatchLimits) -> list[MicroBatch]:
         """Micro-batches for the rows. For a loss, those of weight zero are left out."""
         raise NotImplementedError
 
@@ -116,3 +116,6 @@ class Objective(nn.Module):
 def row_length(row: Any) -> int:
     """How many tokens a row has, or 0 if it isn't tokenised."""
     return len(row["input_ids"]) if isinstance(row, Mapping) and "input_ids" in row else 0
+
+
+Limits = MicroBatchLimits  # MOVED

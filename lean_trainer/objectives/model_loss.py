@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import IGNORE, has_head, is_decoder, is_transformers, max_positions, without_peft
-from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective, OutputSpec, row_length
+from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, row_length
 from lean_trainer.objectives.rows import MASKS, OTHER_TARGETS, first_present
 from lean_trainer.strategies import Strategy
 
@@ -74,7 +74,7 @@ class ModelLoss(Objective):
         if positions is not None and positions.ndim == 1 and ((positions[1:] == 0) & (positions[:-1] > 0)).any():
             raise UsageError("its `position_ids` restart, and ModelLoss can't keep documents apart. Split the row.")
 
-    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: MicroBatchLimits) -> list[MicroBatch]:
         for row in rows:  # on a GPU, a bad id would end in a device-side assert
             self.check(row)
         batches = []
@@ -91,7 +91,7 @@ class ModelLoss(Objective):
                     batches.append(MicroBatch({"batch": inputs, "weight": weight}, part, weight, tokens))
         return batches
 
-    def _group(self, lengths: dict[int, int], limits: Limits, devices: int | None = None) -> list[list[int]]:
+    def _group(self, lengths: dict[int, int], limits: MicroBatchLimits, devices: int | None = None) -> list[list[int]]:
         """Split rows, given by index with their lengths, into groups that are within the limits once padded."""
         may_split = self.sums_over_rows or limits.tokens
         budget = self.token_budget(limits, max(lengths.values(), default=0)) if may_split else math.inf

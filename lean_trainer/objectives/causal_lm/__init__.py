@@ -23,7 +23,7 @@ from lean_trainer.models.structure import (
     max_positions,
     without_peft,
 )
-from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective, OutputSpec, WithRouterLoss
+from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, WithRouterLoss
 from lean_trainer.objectives.causal_lm.attention import backbone_outputs
 from lean_trainer.objectives.causal_lm.head import Head, logits_at, read_logits
 from lean_trainer.objectives.causal_lm.packing import build_pack, plan_packs
@@ -128,7 +128,7 @@ class CausalLM(Objective):
             for old, new in zip(rows, collated, strict=True)
         ]
 
-    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: MicroBatchLimits) -> list[MicroBatch]:
         documents: list[Document] = []
         owners: list[int] = []  # the row of each document
         groups: dict[Hashable, list[int]] = {}  # the numbers of the documents that must stay together
@@ -252,7 +252,7 @@ class Multimodal(CausalLM):
     def check(self, row: Any) -> bool:
         return self.own_loss.check(row) if self._other_input(row) else super().check(row)
 
-    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: Limits) -> list[MicroBatch]:
+    def micro_batches(self, rows: Sequence[Any], spec: OutputSpec, limits: MicroBatchLimits) -> list[MicroBatch]:
         column = next(filter(None, map(self._other_input, rows)), None)
         if column is None:
             return super().micro_batches(rows, spec, limits)
