@@ -26,7 +26,7 @@ from torch.nn import functional as F
 
 from lean_trainer import DeepSpeedZeRO, Learner, TrainingError, UsageError, load_model
 from lean_trainer.models import add_lora
-from lean_trainer.strategies.loss_scale import LossScale
+from lean_trainer.strategies.optimizers import LossScale
 
 ROWS = token_rows(16)
 CPU = {"device": "cpu"}

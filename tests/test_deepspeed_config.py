@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lean_trainer import TrainConfig, UsageError
-from lean_trainer.strategies.deepspeed_config import ZeroConfig
+from lean_trainer.strategies.deepspeed.config import ZeroConfig
 from lean_trainer.trainer.optim import learning_rate
 
 AUTO = {
@@ -49,7 +49,7 @@ def filled(source, **settings):
 def test_the_config_fills_what_the_user_left_unset():
     before = copy.deepcopy(EXPLICIT)
     config = filled(EXPLICIT)
-    assert (config.algorithm, config.lr, config.betas, config.eps) == ("adamw", 3e-4, (0.8, 0.9), 1e-6)
+    assert (config.optim, config.lr, config.betas, config.eps) == ("adamw", 3e-4, (0.8, 0.9), 1e-6)
     assert (config.weight_decay, config.max_grad_norm, config.precision) == (0.1, 0, "bf16")
     assert (config.batch_size, config.micro_batch_size, config.max_steps, config.warmup) == (12, 2, 9, 3)
     assert before == EXPLICIT
@@ -126,6 +126,7 @@ def test_rates_equal_deepspeeds_own(kind, options, shape):
     [
         ({"optimizer": {"type": "Lamb"}}, "asks for Lamb.*optimizer="),
         ({"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}, "SGD with momentum"),
+        ({"optimizer": {"type": "AdamW", "params": {"maximize": True}}}, "AdamW with maximize"),
         ({"scheduler": {"type": "OneCycle"}}, "OneCycle.*Use WarmupLR"),
         ({"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1}}}, "cos_min_ratio.*Set lr"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offload_param to 'nvme'"),

@@ -10,7 +10,7 @@ from ranks import run_ranks
 from torch.nn import functional as F
 
 from lean_trainer import DeepSpeedZeRO, Learner
-from lean_trainer.strategies import deepspeed_private as private
+from lean_trainer.strategies.deepspeed import private
 
 ROWS = regression_rows(4)
 

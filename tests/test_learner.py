@@ -11,6 +11,7 @@ from helpers import (
     VOCABULARY,
     adamw,
     assert_close,
+    batches_of,
     decoder,
     plain_logprobs,
     plain_loss,
@@ -23,7 +24,7 @@ from helpers import (
 from layouts import LAYOUTS
 from ranks import run_ranks
 
-from lean_trainer import DDP, Learner, TrainConfig, Trainer, UsageError
+from lean_trainer import DDP, DeepSpeedZeRO, Learner, TrainConfig, Trainer, UsageError
 from lean_trainer.trainer import supervised
 
 
@@ -164,3 +165,93 @@ def test_an_export_replaces_an_earlier_one_but_no_other_file(tmp_path):
     (tmp_path / "notes.md").write_text("mine")
     with pytest.raises(UsageError, match=r"notes\.md"):
         learner.export(tmp_path)
+
+
+def test_a_loops_state_is_saved_with_the_weights(tmp_path):
+    learner, state = Learner(decoder(), optimizer=sgd), {"step": 3, "seen": {"2": [0.5, None], "10": "é"}}
+    learner.save(tmp_path / "with", state=state)
+    learner.save(tmp_path / "without")
+    for bad, message in (({"seen": [{2: 1}]}, "the key 2 would come back as a string"), (torch.ones(1), "Tensor")):
+        with pytest.raises(UsageError, match=message):
+            learner.save(tmp_path / "with", state=bad)
+    learner.forward_backward(token_rows(2))
+    assert learner.load(tmp_path / "with") == state
+    assert not learner.step().applied  # the gradients were those of other weights
+    assert learner.load(tmp_path / "without") is None
+
+
+def muon_and_adamw(parameters):
+    hidden = {name: p for name, p in parameters if p.ndim == 2 and "layers" in name}
+    return [torch.optim.Muon(hidden.values(), lr=0.02), adamw([pair for pair in parameters if pair[0] not in hidden])]
+
+
+def with_two_optimizers(make_strategy, folder):
+    """The weights after three steps: unbroken, and resumed from the second."""
+    learner, results = Learner(decoder(), strategy=make_strategy(), optimizer=muon_and_adamw, max_grad_norm=0.5), []
+    schedule = torch.optim.lr_scheduler.ExponentialLR(learner.optimizer, 0.5)
+    *first, last = batches_of(token_rows(24), 8)
+
+    def step(learner, rows):
+        learner.forward_backward(learner.strategy.shard(rows))
+        return learner.step().grad_norm
+
+    norms = []
+    for rows in first:
+        norms.append(step(learner, rows))
+        schedule.step()
+    learner.save(folder, state=[group["lr"] for group in learner.optimizer.param_groups])
+    resumed = Learner(decoder(seed=1), strategy=learner.strategy, optimizer=muon_and_adamw, max_grad_norm=0.5)
+    rates = resumed.load(folder)
+    for group, rate in zip(resumed.optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    for each in (learner, resumed):
+        step(each, last)
+        results.append(dict(each.named_weights()))
+    return norms[0], *results
+
+
+@pytest.mark.parametrize(
+    "layout", ["single", "fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp2", "tp2", "zero0"))]
+)
+def test_muon_with_adamw_steps_clips_schedules_and_resumes(layout, tmp_path):
+    model, start, norms = decoder(), weights(decoder()), []
+    optimizers = muon_and_adamw(list(model.named_parameters()))
+    for rows in batches_of(token_rows(24), 8):
+        plain_loss(model, rows).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] *= 0.5
+    assert min(norms) > 0.5
+    for norm, unbroken, resumed in run_ranks(LAYOUTS[layout][0], with_two_optimizers, LAYOUTS[layout][1], tmp_path):
+        assert_close(norm, norms[0])
+        assert_close(resumed, unbroken, 0)
+        # Muon orthogonalises in bf16, so one flipped rounding moves a matrix's update by about a hundredth.
+        errors = [(unbroken[name] - p).norm() / (p - start[name]).norm() for name, p in weights(model).items()]
+        print("ERR", max(errors))
+        assert max(errors) < 0.05
+
+
+def refused_on_two_ranks(folder):
+    with pytest.raises(UsageError, match=r"update of Muon\. Use DDP or FSDP2CP"):
+        Learner(decoder(), strategy=DeepSpeedZeRO(stage=2, device="cpu"), optimizer=muon_and_adamw)
+    strategy = DDP(device="cpu")
+    with pytest.raises(UsageError, match="differs between the ranks"):
+        Learner(decoder(), strategy=strategy).save(folder, state=strategy.shard([1, 2]))
+    return list(folder.iterdir())
+
+
+@pytest.mark.slow
+def test_muon_on_flat_shards_and_a_state_for_each_rank_are_refused(tmp_path):
+    assert run_ranks(2, refused_on_two_ranks, tmp_path) == [[], []]
+
+
+def test_optimizers_that_overlap_or_differ_from_the_saved_ones_are_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"embed_tokens\.weight is in both SGD and AdamW"):
+        Learner(decoder(), optimizer=lambda parameters: [sgd(parameters), adamw(parameters)])
+    with pytest.raises(UsageError, match="must return an optimizer, or a list of them"):
+        Learner(decoder(), optimizer=lambda parameters: [])
+    Learner(decoder(), optimizer=lambda parameters: [sgd(parameters[:1]), adamw(parameters[1:])]).save(tmp_path)
+    with pytest.raises(UsageError, match=r"AdamW\+Muon can't go on"):
+        Learner(decoder(), optimizer=muon_and_adamw).load(tmp_path)

@@ -1,5 +1,6 @@
 """Saving and loading the state of learners. `learners` maps a prefix for tensor names to each, "" to the main one."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,24 +15,48 @@ from lean_trainer.checkpoint.manifest import DamagedCheckpoint, Saved, file_chec
 from lean_trainer.checkpoint.older import absent_towers, current_names
 from lean_trainer.checkpoint.saving import Save
 from lean_trainer.errors import UsageError
+from lean_trainer.runtime.ranks import Ranks
 from lean_trainer.strategies import Strategy
-from lean_trainer.strategies.loss_scale import LossScale
+from lean_trainer.strategies.optimizers import LossScale, optimizer_name
+
+USER_STATE = "user_state"  # the key of a loop by hand's state, within the manifest's "loop"
 
 
-def save(path: Path, learners: Mapping[str, Saved]) -> None:
-    """Write a checkpoint, and return when it is in place."""
-    saving = Save(path, learners)
+def save(path: Path, learners: Mapping[str, Saved], state: Any = None) -> None:
+    """Write a checkpoint, and return when it is in place. `state` goes in its manifest, and so appears with it."""
+    ranks = learners[""].strategy.ranks
+    with ranks.failing_together():
+        text = json_text(state, "`state`")
+    if len(set(ranks.collect(text))) > 1:
+        raise UsageError("`state` differs between the ranks, and a checkpoint holds one. Join it with strategy.gather.")
+    saving = Save(path, learners, None if state is None else {USER_STATE: state})
     try:
         saving.wait()
     finally:
         saving.wait_alone()
 
 
+def json_text(value: Any, what: str) -> str:
+    """Refuse what would not come back from a checkpoint as it went in, tuples aside."""
+
+    def require_string_keys(part: Any) -> None:
+        if isinstance(part, dict) and (others := [key for key in part if not isinstance(key, str)]):
+            raise TypeError(f"the key {others[0]!r} would come back as a string")
+        for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ():
+            require_string_keys(inner)
+
+    try:
+        require_string_keys(value)
+        return json.dumps(value, sort_keys=True)
+    except (TypeError, RecursionError) as error:
+        raise UsageError(f"{what} must hold only JSON values, with strings for keys: {error}.") from None
+
+
 def load(path: Path, learners: Mapping[str, Saved]) -> dict[str, Any]:
     """Check every file, and only then change the learners. Returns the manifest."""
     path = last_whole(path)
     strategy, manifest = learners[""].strategy, read_manifest(path)
-    for name, checksum in _checksums(path, list(manifest["files"]), strategy).items():
+    for name, checksum in _checksums(path, list(manifest["files"]), strategy.ranks).items():
         if checksum != manifest["files"][name] and not repair(path / name, manifest, learners):
             raise DamagedCheckpoint(f"{path / name} is {'cut short or altered' if checksum else 'missing'}")
     readers = {prefix: _Tensors(path, manifest["tensors"], prefix, each.strategy) for prefix, each in learners.items()}
@@ -39,7 +64,7 @@ def load(path: Path, learners: Mapping[str, Saved]) -> dict[str, Any]:
     learners = {prefix: learner for prefix, learner in learners.items() if readers[prefix] or not prefix}
     for prefix, learner in learners.items():
         _require_same_model(readers[prefix], learner.strategy)
-    if strategy.optimizer and manifest["optimizer"] not in (None, kind := type(strategy.optimizer).__name__):
+    if strategy.optimizer and manifest["optimizer"] not in (None, kind := optimizer_name(strategy.optimizer)):
         raise UsageError(f"{path} holds the state of {manifest['optimizer']}, which {kind} can't go on from.")
     for prefix, learner in learners.items():
         learner.strategy.load(readers[prefix])
@@ -98,7 +123,7 @@ def _is_rounded(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype != dtype and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
-def _checksums(path: Path, names: list[str], strategy: Strategy) -> dict[str, str | None]:
+def _checksums(path: Path, names: list[str], ranks: Ranks) -> dict[str, str | None]:
     """Each file's SHA-256, or None if it can't be read. The ranks share the reading."""
 
     def checksum(name: str) -> str | None:
@@ -107,7 +132,5 @@ def _checksums(path: Path, names: list[str], strategy: Strategy) -> dict[str, st
         except OSError:
             return None
 
-    shares = strategy.ranks.collect(
-        {name: checksum(name) for job, name in enumerate(names) if strategy.ranks.takes_turn(job)}
-    )
+    shares = ranks.collect({name: checksum(name) for turn, name in enumerate(names) if ranks.takes_turn(turn)})
     return dict(sorted(item for share in shares for item in share.items()))

@@ -11,6 +11,7 @@ import yaml
 from lean_trainer.cli.layout import Layout
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.runtime.ranks import launched_ranks
+from lean_trainer.trainer import TrainConfig
 
 logger = logging.getLogger("lean_trainer")
 STRATEGIES = {"no": "single", "multi_gpu": "ddp", "multi_cpu": "ddp", "fsdp": "fsdp2", "deepspeed": "deepspeed"}
@@ -80,7 +81,7 @@ def with_accelerate_config(config: Any, layout: Layout) -> tuple[Any, Layout]:
         taken = {}
         for name, value in values.items():
             if value is not None and (given := getattr(flags, name, "absent")) != value:
-                if given is None or given == "auto" or (given is False and name != "compile"):
+                if _is_unset(flags, name):
                     taken[name] = value
                 else:
                     ignored.append(f"{name} {value} (--{name.replace('_', '-')} is {given})")
@@ -90,6 +91,13 @@ def with_accelerate_config(config: Any, layout: Layout) -> tuple[Any, Layout]:
     if ignored and is_main and not layout.starts_ranks(config):  # if it does, rank 0 gives the warning
         logger.warning("These settings of %s have no effect: %s.", file.path, printable("; ".join(ignored)))
     return config, layout
+
+
+def _is_unset(flags: Any, name: str) -> bool:
+    value = getattr(flags, name, "absent")
+    if isinstance(flags, TrainConfig):
+        return value in (None, "auto") or not flags.is_set(name)
+    return value is None or value is False
 
 
 def _read_layout(file: _File, launched: bool) -> dict[str, Any]:

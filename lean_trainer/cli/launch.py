@@ -1,8 +1,7 @@
-"""Starts ranks on this machine through torchrun, and ends the job with one status and one message.
+"""Starts ranks on this machine, and ends the job with one status and one message.
 
-torchrun turns every exit status into 1, restarts a run that was asked to stop, and prints its own report last. So its
-output goes to a file, and each rank reports its outcome to the launcher over a Unix socket. A socket that closes with
-no report means that the rank was killed.
+torchrun would listen on every interface, turn every exit status into 1, and restart a run that was asked to stop.
+Here each rank reports its outcome over a socket pair. One that closes with no report means that the rank was killed.
 """
 
 import faulthandler
@@ -13,20 +12,18 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from lean_trainer.cli import failures
 from lean_trainer.errors import Interrupted, printable
+from lean_trainer.runtime.ranks import ON_LOOPBACK, loopback_rendezvous
 from lean_trainer.trainer.signals import SIGNALS, StopRequest, catch_signals, exit_on_signals
 
-ADDRESS = "LEAN_TRAIN_LAUNCHER"
-STDERR = 2
+ADDRESS = "LEAN_TRAIN_LAUNCHER"  # the variable that gives a rank the number of its socket
 # Once a rank has ended, how long the others get to close their progress bars and trackers, and to report.
 SECONDS_AFTER_FAILURE, SECONDS_AFTER_STOP = 3.0, 30.0
 
@@ -37,6 +34,7 @@ class Outcome(NamedTuple):
     message: str = ""
     follow_on: bool = False  # the rank stopped only because another one failed
     killed: bool = False
+    starting: bool = False  # a signal ended the rank before it could handle one, so no rank has anything to save
 
 
 def launch(arguments: list[str], ranks: int, max_restarts: int, memory_advice: str) -> int:
@@ -57,44 +55,24 @@ def launch(arguments: list[str], ranks: int, max_restarts: int, memory_advice: s
 
 def _attempt(arguments: list[str], ranks: int, stop: StopRequest) -> Outcome:
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lean-train-")))
-        listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(str(folder / "socket"))
-        listener.listen(ranks)
-        torchrun = _start_torchrun(arguments, ranks, folder)
-        cleanup.callback(torchrun.wait)
-        cleanup.callback(torchrun.terminate)  # torchrun then ends any rank that is still importing
-        cleanup.callback(listener.close)
-        running: dict[socket.socket, tuple[int, int]] = {}
-        outcomes: list[Outcome] = []
-        stop_sent = False
-        while torchrun.poll() is None or running:
-            for ready in select.select([listener, *running], [], [], 0.05)[0]:
-                if ready is not listener:
-                    outcomes.append(_read_outcome(ready, *running.pop(ready)))
-                    continue
-                connection = cleanup.enter_context(listener.accept()[0])
-                with suppress(OSError, ValueError):  # if a rank dies this early, torchrun reports it
-                    rank, pid = json.loads(connection.recv(100))
-                    socket.send_fds(connection, [b"!"], [STDERR])
-                    running[connection] = rank, pid
-                    cleanup.callback(_send, os.killpg, pid, signal.SIGKILL)  # the rank and its child processes
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        defaults = ON_LOOPBACK | {"OMP_NUM_THREADS": str(max(1, cores // ranks))}
+        environment = defaults | dict(os.environ) | cleanup.enter_context(loopback_rendezvous(ranks))
+        started = [cleanup.enter_context(_Rank(number, arguments, environment)) for number in range(ranks)]
+        running, outcomes, stop_sent = list(started), list[Outcome](), False
+        while running or any(rank.process.poll() is None for rank in started):
+            for rank in select.select(running, [], [], 0.05)[0]:
+                running.remove(rank)
+                outcomes.append(rank.outcome())
             if stop and not stop_sent:
-                if len(running) + len(outcomes) < ranks:  # some are still starting, so there is nothing to save
-                    return Outcome(time.monotonic(), Interrupted.STATUS)
                 stop_sent = True
-                for _, pid in running.values():
-                    _send(os.kill, pid, signal.SIGTERM)
+                for rank in running:
+                    rank.process.terminate()
             if cause := _root_cause(outcomes):
-                orderly = cause.status == Interrupted.STATUS or cause.follow_on
+                orderly = (cause.status == Interrupted.STATUS and not cause.starting) or cause.follow_on
                 if time.monotonic() > cause.time + (SECONDS_AFTER_STOP if orderly else SECONDS_AFTER_FAILURE):
                     return cause
-        if cause := _root_cause(outcomes):
-            return cause
-        if len(outcomes) == ranks:
-            return outcomes[0]
-        log = (folder / "log").read_text(encoding="utf-8", errors="replace")
-        return Outcome(time.monotonic(), Interrupted.STATUS) if stop else Outcome(time.monotonic(), 1, log)
+        return _root_cause(outcomes) or outcomes[0]
 
 
 def _root_cause(outcomes: list[Outcome]) -> Outcome | None:
@@ -103,46 +81,53 @@ def _root_cause(outcomes: list[Outcome]) -> Outcome | None:
     return min(failed, key=lambda outcome: (outcome.follow_on, outcome.time), default=None)
 
 
-def _start_torchrun(arguments: list[str], ranks: int, folder: Path) -> subprocess.Popen[bytes]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks))}
-    defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    options = [f"--nproc-per-node={ranks}", f"--log-dir={folder}"]
-    options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    with (folder / "log").open("wb") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", "torch.distributed.run", *options, "-m", "--", "lean_trainer.cli", *arguments],
-            env=defaults | dict(os.environ) | {ADDRESS: str(folder / "socket")},
-            stderr=log,
-            start_new_session=True,  # after a Ctrl-C, torchrun would kill the ranks in 30 s, even during a save
-        )
+class _Rank:
+    """A rank's process, as the launcher sees it. Leaving the block kills it, and its child processes."""
 
+    def __init__(self, number: int, arguments: list[str], environment: Mapping[str, str]) -> None:
+        self.number = number
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "lean_trainer.cli", *arguments],
+                env={**environment, "RANK": str(number), "LOCAL_RANK": str(number), ADDRESS: str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # a Ctrl-C goes to the launcher alone
+            )
 
-def _read_outcome(connection: socket.socket, rank: int, pid: int) -> Outcome:
-    try:
-        with connection.makefile("rb") as lines:
+    def __enter__(self) -> "_Rank":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+
+    def fileno(self) -> int:
+        """Readable once the rank has reported, or died."""
+        return self.connection.fileno()
+
+    def outcome(self) -> Outcome:
+        with suppress(OSError, ValueError), self.connection.makefile("rb") as lines:
             return Outcome(*json.loads(lines.readline()))
-    except (OSError, ValueError):
-        message = f"Rank {rank} (process {pid}) was killed, perhaps for lack of memory, or it crashed."
-        return Outcome(time.monotonic(), 1, message, killed=True)
-
-
-def _send(kill: Callable[[int, int], None], pid: int, number: int) -> None:
-    with suppress(ProcessLookupError):
-        kill(pid, number)
+        now = time.monotonic()
+        if self.process.wait() == -signal.SIGTERM:
+            return Outcome(now, Interrupted.STATUS, starting=True)
+        message = (
+            f"Rank {self.number} (process {self.process.pid}) was killed, perhaps for lack of memory, or it crashed."
+        )
+        return Outcome(now, 1, message, killed=True)
 
 
 def run_as_rank(address: str, work: Callable[[], None]) -> None:
-    """Run `work` and report to the launcher. The process always exits with 0, or torchrun would kill the others."""
+    """Run `work`, and report to the launcher, which prints the message and exits with the status."""
     rank = int(os.environ["RANK"])
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(address)
+    connection = socket.socket(fileno=int(address))
+    connection.set_inheritable(False)
     os.register_at_fork(after_in_child=connection.close)  # a data worker's copy would hide this rank's death
     status, message, follow_on = 0, "", False
     try:
-        connection.sendall(json.dumps([rank, os.getpid()]).encode())
-        (screen,) = socket.recv_fds(connection, 1, 1)[1]
-        os.dup2(screen, STDERR)
         faulthandler.enable()
         threading.Thread(target=_die_with_launcher, args=(connection,), daemon=True).start()
         exit_on_signals()

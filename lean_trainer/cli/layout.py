@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from lean_trainer.errors import UsageError
-from lean_trainer.runtime.ranks import launched_ranks
+from lean_trainer.runtime.ranks import launched_ranks, require_no_copies
 from lean_trainer.strategies import DDP, DP, FSDP2CP, TP, DeepSpeedZeRO, SingleDevice, Strategy
 
 # The strategies that each flag goes with.
@@ -21,9 +21,6 @@ OPTIONS = {
     "offload_optimizer": ("deepspeed",),
     "offload_param": ("deepspeed",),
 }
-# What srun and mpirun set, each with its largest value for a lone process. SLURM_NTASKS isn't here, since the one
-# process of a batch script has it too.
-TASK_VARIABLES = {"SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0, "OMPI_COMM_WORLD_SIZE": 1, "PMI_SIZE": 1}
 MAX_TIMEOUT = 365 * 24 * 3600
 
 
@@ -32,7 +29,7 @@ class Layout:
     strategy: Literal["single", "ddp", "dp", "deepspeed", "fsdp2", "tp"] | None = None
     """Unset: single, which is one process on one device."""
     nproc: int | None = None
-    """Start this many ranks on this machine, through torchrun. With --dry-run: plan for this many in all."""
+    """Start this many ranks on this machine. With --dry-run: plan for this many in all."""
     max_restarts: int = 0
     """With --nproc: how often to start the ranks again, and so resume, after one is killed."""
     timeout: float | None = None
@@ -85,20 +82,13 @@ class Layout:
             raise UsageError(f"--device must be cpu or cuda, not {self.device!r}. {hint}.")
 
     def _check_launcher(self) -> None:
-        if "RANK" in os.environ:
-            if self.nproc and str(self.nproc) not in (str(launched_ranks()), os.environ.get("LOCAL_WORLD_SIZE")):
-                raise UsageError(
-                    f"--nproc {self.nproc} can't start ranks: RANK is set, so a launcher has started "
-                    f"{launched_ranks()} already. Drop --nproc, or unset RANK."
-                )
-        elif os.environ.get("WORLD_SIZE") != "1":
-            for name, alone in TASK_VARIABLES.items():
-                if (value := os.environ.get(name, "")).isdecimal() and int(value) > alone:
-                    raise UsageError(
-                        f"srun or mpirun started several copies of this command ({name}={value}), and each would "
-                        "train alone. Start one task per node, with --nproc on one node or torchrun on several. "
-                        "If they are meant as separate runs, set WORLD_SIZE=1."
-                    )
+        require_no_copies()
+        started = (str(launched_ranks()), os.environ.get("LOCAL_WORLD_SIZE"))
+        if self.nproc and "RANK" in os.environ and str(self.nproc) not in started:
+            raise UsageError(
+                f"--nproc {self.nproc} can't start ranks: RANK is set, so a launcher has started "
+                f"{launched_ranks()} already. Drop --nproc, or unset RANK."
+            )
 
     def _check_combination(self) -> None:
         ranks = self.ranks

@@ -12,10 +12,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from lean_trainer.checkpoint import export, state
+from lean_trainer.checkpoint import export
+from lean_trainer.checkpoint import state as checkpoint
 from lean_trainer.errors import UsageError, require_in_range
-from lean_trainer.learner.fast_paths import FastPaths
-from lean_trainer.learner.passes import Pass
+from lean_trainer.learner.passes import FastPaths, Pass
 from lean_trainer.models.lora import adapter_off
 from lean_trainer.models.outputs import Request, WithRouterLoss
 from lean_trainer.models.overrides import module_mode
@@ -27,7 +27,7 @@ from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
 from lean_trainer.objectives.multimodal import Multimodal
 from lean_trainer.objectives.tokens import Tokens
 from lean_trainer.strategies import SingleDevice, StepResult, Strategy
-from lean_trainer.strategies.base import OptimizerFactory
+from lean_trainer.strategies.optimizers import OptimizerFactory
 
 Loss = Callable[[Tensor, Tokens], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
 Normalize = Literal["tokens", "rows"] | float
@@ -50,10 +50,12 @@ class _Pending:
 class Learner:
     """Every rank makes the same calls, each with its own share of the rows, which may be empty.
 
-    `optimizer` gets (name, parameter) pairs once the model is placed. Without one the learner only scores.
+    `optimizer` gets (name, parameter) pairs once the model is placed, and returns one optimizer or several.
+    Without it the learner only scores.
     `micro_batch_tokens` and `micro_batch_size` bound memory. They change no result, unless a loss couples rows:
     see `together` in `forward_backward`.
     Unless `compile` is set, a decoder is compiled on CUDA, where the strategy allows it.
+    Unless `dropout` is set, it is on for cross-entropy, and off for a loss function, which so sees `logprobs`' values.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class Learner:
         micro_batch_size: int | None = None,
         activation_checkpointing: bool = False,
         compile: bool | None = None,
-        dropout: bool = True,
+        dropout: bool | None = None,
         seed: int = 0,
     ) -> None:
         strategy = strategy or SingleDevice()
@@ -147,7 +149,7 @@ class Learner:
         if pending.normalize not in (None, normalize):
             raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
         sums: dict[str, Any] = {}
-        with self._modes(training=self.dropout, grad=True):
+        with self._modes(training=loss is None if self.dropout is None else self.dropout, grad=True):
             work = self._pass(rows, request, together)
             weight = {"tokens": work.weight, "rows": work.rows}[normalize] if isinstance(normalize, str) else normalize
             pending.normalize, pending.calls = normalize, pending.calls + 1
@@ -303,15 +305,17 @@ class Learner:
             (name, t.shape, t.dtype) for name, t in export.merged_weights(self.model, specs, specs.__getitem__, dtype)
         ]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint that any strategy can load."""
+    def save(self, path: str | os.PathLike[str], *, state: Any = None) -> None:
+        """Write a checkpoint that any strategy can load. `state` is the loop's own: JSON values, alike on all ranks."""
         if self._pending.calls:
             raise UsageError("A checkpoint holds no gradients. Call step() before save().")
-        state.save(Path(path), {"": self})
+        checkpoint.save(Path(path), {"": self}, state)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        self._fast_paths.drop_half_weights()
-        state.load(Path(path), {"": self})
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Restore the weights and the optimizer, and return the `state` that was saved with them."""
+        loop = checkpoint.load(Path(path), {"": self})["loop"] or {}
+        self.discard_gradients()  # they belong to the old weights
+        return loop.get(checkpoint.USER_STATE)
 
     def export(
         self,

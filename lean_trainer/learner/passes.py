@@ -1,12 +1,24 @@
-"""Runs a rank's micro-batches in step with the other ranks."""
+"""A pass over a global batch: its rounds, in step with the other ranks, and what it changes in the model meanwhile."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+from torch import nn
+
+from lean_trainer.errors import UsageError
+from lean_trainer.kernels.blocks import block_classes
+from lean_trainer.kernels.compiling import Compiler
+from lean_trainer.kernels.half_weights import HalfWeights, cast_weights, using_half_weights
+from lean_trainer.kernels.lora import lora_classes
 from lean_trainer.models.outputs import Request
+from lean_trainer.models.overrides import overriding_classes, overriding_forwards
+from lean_trainer.models.quantized import four_bit_layers
+from lean_trainer.models.structure import find_blocks
 from lean_trainer.objectives.base import Limits, MicroBatch, Objective
+from lean_trainer.runtime.private import versions
 from lean_trainer.seeding import derive_seed, seeded_host, seeded_torch
 from lean_trainer.strategies import Strategy
 
@@ -19,7 +31,7 @@ class Pass:
     ) -> None:
         self.strategy, self.request = objective.strategy, request
         self.key = (*key, self.strategy.data_parallel_rank)
-        # A random collator is seeded, since TP and CP peers must mask the same tokens.
+        # A random collator is seeded, since the ranks of a model-parallel group must mask the same tokens.
         seeded = nullcontext() if objective.collate is None else seeded_host(derive_seed("collate", *self.key))
         with self.strategy.ranks.failing_together(), seeded:
             self.batches = objective.micro_batches(rows, request, limits)
@@ -53,3 +65,65 @@ def balanced_share(strategy: Strategy, costs: Sequence[float]) -> list[int]:
     costliest_first = sorted(range(len(costs)), key=lambda index: -costs[index])
     turns = [*range(ranks), *reversed(range(ranks))]  # dealt back and forth
     return sorted(index for turn, index in enumerate(costliest_first) if turns[turn % len(turns)] == rank)
+
+
+class FastPaths:
+    """What a learner changes in its model for the length of a pass: compiled or recomputed blocks, and half weights.
+
+    Make it after the objective is bound, and before the strategy prepares the model.
+    """
+
+    def __init__(self, objective: Objective, *, activation_checkpointing: bool, compile: bool | None) -> None:
+        self.model, self.recompute = objective.model, activation_checkpointing
+        strategy, self.dtype = objective.strategy, objective.kernels.dtype
+        self.blocks = find_blocks(self.model)
+        if (activation_checkpointing or compile) and not self.blocks:
+            raise UsageError(
+                f"activation_checkpointing and compile work on repeated layers, and {type(self.model).__name__} names "
+                "none. Keep them in a ModuleList, and list their class names in the model's `_no_split_modules`."
+            )
+        if compile and len(set(strategy.devices)) > 1:
+            raise UsageError(
+                "compile can't run on several devices in one process, since torch's compiler isn't thread-safe. "
+                "Use DDP (--strategy ddp), or turn compile off."
+            )
+        by_default = compile is None and objective.kernels.compiles_by_default and strategy.allows_compile
+        by_default &= not four_bit_layers(self.model)
+        compiler = Compiler(checked=by_default) if compile or by_default else None
+        self.forwards = objective.speed_up(compiler)
+        self.block_compiler = compiler if compile or objective.packed else None
+        self.casts = strategy.keeps_weights and self.dtype != torch.float32
+        self.half_weights: HalfWeights = {}
+        self.versions: list[int] = []
+        self.recomputes_itself = any(
+            getattr(module, "gradient_checkpointing", False) for module in self.model.modules()
+        )
+        self._classes: dict[bool, dict[nn.Module, type]] = {}
+
+    @contextmanager
+    def applied(self, *, learning: bool) -> Iterator[None]:
+        """It must hold through the backward pass too, which may recompute."""
+        copies: HalfWeights = {}
+        if self.casts:  # scoring makes its own, so that no copy outlives a step
+            copies = self._for_this_step() if learning else cast_weights(self.model, self.dtype)
+        # transformers' own gradient checkpointing is off whenever dropout is, so ours stands in for it then.
+        classes = self._block_classes(self.recompute or (self.recomputes_itself and not self.model.training))
+        with using_half_weights(copies), overriding_classes(classes), overriding_forwards(self.forwards):
+            yield
+
+    def _for_this_step(self) -> HalfWeights:
+        current = versions(self.model)
+        if not self.half_weights or current != self.versions:
+            self.drop_half_weights()
+            self.half_weights, self.versions = cast_weights(self.model, self.dtype), current
+        return self.half_weights
+
+    def drop_half_weights(self) -> None:
+        self.half_weights = {}
+
+    def _block_classes(self, recompute: bool) -> dict[nn.Module, type]:
+        """Made on first use, since a strategy may give the blocks classes of its own."""
+        if recompute not in self._classes:
+            blocks = block_classes(self.blocks, self.block_compiler, recompute=recompute)
+            self._classes[recompute] = blocks | lora_classes(self.model)
+        return self._classes[recompute]

@@ -139,6 +139,16 @@ def ignored_on_loading(model: nn.Module) -> set[str]:
     return set(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
+def fp32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the names of tensors that `from_pretrained(dtype=dtype)` upcasts to fp32."""
+    return list(model._get_dtype_plan(dtype))
+
+
+def forget_renaming(model: Any, pattern: str) -> None:
+    """Drop an entry of `from_pretrained`'s `key_mapping`, which saving would otherwise undo."""
+    model._weight_conversions = [each for each in model._weight_conversions if pattern not in each.source_patterns]
+
+
 def optional_file(name: Any, file: str, **options: Any) -> str | None:
     """The local path of a file in a folder or a Hub repository, or None if there is no such file."""
     from transformers.utils import cached_file

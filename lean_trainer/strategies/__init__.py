@@ -1,11 +1,10 @@
-"""Where the work runs. This is the only package that knows about ranks."""
+"""Where the work runs. Only this package and `runtime/ranks.py` know about ranks."""
 
-from lean_trainer.strategies.base import StepResult, Strategy
+from lean_trainer.strategies.base import SingleDevice, StepResult, Strategy
 from lean_trainer.strategies.ddp import DDP
-from lean_trainer.strategies.deepspeed_zero import DeepSpeedZeRO
+from lean_trainer.strategies.deepspeed import DeepSpeedZeRO
 from lean_trainer.strategies.dp import DP
 from lean_trainer.strategies.fsdp2_cp import FSDP2CP
-from lean_trainer.strategies.single import SingleDevice
 from lean_trainer.strategies.tp import TP
 
 __all__ = ["DDP", "DP", "FSDP2CP", "TP", "DeepSpeedZeRO", "SingleDevice", "StepResult", "Strategy"]

@@ -1,4 +1,4 @@
-"""The contract that every strategy keeps, and its plain implementation for whole, unsharded weights."""
+"""The contract that every strategy keeps, and its plain implementation: whole weights on one device."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,11 +18,10 @@ from lean_trainer.models.held_types import held_types
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import stored_tensors
 from lean_trainer.runtime.private import multiply_all
-from lean_trainer.runtime.ranks import Ranks, all_gather, pick_device
-from lean_trainer.strategies.loss_scale import LossScale
+from lean_trainer.runtime.ranks import Ranks, all_gather, pick_device, require_one_rank
+from lean_trainer.strategies.optimizers import LossScale, OptimizerFactory, build_optimizer, parts_of
 
 T = TypeVar("T")
-OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], Optimizer]
 Attend = Callable[..., Tensor]
 
 
@@ -36,8 +35,7 @@ class StepResult:
 class Strategy:
     """Owns placing the model, sharing out rows, gathering results, the update, and consolidating state.
 
-    Every method but `shard`, `takes_turn`, `fill` and `discard_gradients` is collective: all ranks call it, in the
-    same order.
+    Every method but `shard`, `fill` and `discard_gradients` is collective: all ranks call it, in the same order.
     """
 
     data_parallel_rank = 0
@@ -91,7 +89,7 @@ class Strategy:
         self.describe(objective, dtype, max_grad_norm)
         self.module = self.wrap(objective)
         self.trained = self.trainable()
-        self.optimizer = optimizer(list(self.trained.items())) if optimizer else None
+        self.optimizer = build_optimizer(optimizer, self.trained, self.update) if optimizer else None
         self.loss_scale = LossScale() if dtype == torch.float16 else None
 
     def describe(self, objective: nn.Module, dtype: torch.dtype, max_grad_norm: float) -> None:
@@ -200,12 +198,16 @@ class Strategy:
                 rescale *= min(1.0, self.max_grad_norm / (norm + 1e-6))
             if rescale != 1:
                 multiply_all([p.grad for p in self.trained.values() if p.grad is not None], rescale)
-            self.optimizer.step()
+            self.update(self.optimizer)
         self.discard_gradients()
         if before is None or math.isnan(rescale):  # NaN means the loss wasn't finite: keep the loss scale
             return StepResult(norm, finite)
         self.loss_scale = before.after(finite=finite)
         return StepResult(norm, finite, rescaled=self.loss_scale.value < before.value)
+
+    def update(self, optimizer: Optimizer) -> None:
+        """Apply the gradients, which are reduced and clipped. Several optimizers each come through here in turn."""
+        optimizer.step()
 
     def discard_gradients(self) -> None:
         """Forget the gradients since the last step, also those of a pass that raised. This is no collective."""
@@ -250,7 +252,8 @@ class Strategy:
         if self.optimizer is None:
             return
         position = {p: i for i, p in enumerate(p for group in self.optimizer.param_groups for p in group["params"])}
-        self.optimizer.state.clear()  # first, so that the old and the new state are never in memory together
+        for each in (self.optimizer, *parts_of(self.optimizer)):
+            each.state.clear()  # first, so that the old and the new state are never in memory together
         state: dict[int, dict[str, Any]] = {}
         for path in tensors:
             kind, _, rest = path.partition("/")
@@ -262,3 +265,11 @@ class Strategy:
                 entry = state.setdefault(position[parameter], {})
                 entry[key] = value.item() if kind == "number" else value if value.ndim else value.clone()
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
+
+
+class SingleDevice(Strategy):
+    allows_4bit = allows_compile = keeps_weights = True
+
+    def __init__(self, *, device: str | torch.device | None = None) -> None:
+        require_one_rank("SingleDevice")
+        super().__init__(device=device)

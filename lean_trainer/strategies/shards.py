@@ -1,28 +1,18 @@
-"""What every strategy that cuts weights over ranks needs, whatever its engine."""
+"""What the strategies that cut weights over ranks share, and the base of those whose weights are DTensors."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.optim import Muon, Optimizer
 
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import is_peft, is_transformers
-
-# These give the same update on a shard of a weight as on the whole.
-ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
-)
-
-
-def require_elementwise(optimizer: optim.Optimizer, strategy: str) -> None:
-    if not (isinstance(optimizer, ELEMENTWISE) or getattr(optimizer, "elementwise", False)):
-        raise UsageError(
-            f"{strategy} shows the optimizer only shards of each weight, which may change the update of "
-            f"{type(optimizer).__name__}. Use DDP, or, if it treats each element alone, set `elementwise = True` on it."
-        )
+from lean_trainer.strategies.base import Strategy
+from lean_trainer.strategies.optimizers import OptimizerFactory, parts_of, require_elementwise
 
 
 def tensor_parallel_plan(model: Any, tp: int) -> dict[str, str]:
@@ -38,6 +28,12 @@ def tensor_parallel_plan(model: Any, tp: int) -> dict[str, str]:
         if isinstance(count := getattr(config, key, None), int) and count % tp:
             raise UsageError(f"tp={tp} doesn't divide the model's {key} ({count}). Change tp, or drop it.")
     return plan
+
+
+def drops_layers(model: nn.Module) -> bool:
+    """Whether the model skips blocks at random in training."""
+    owners = (owner for module in model.modules() for owner in (module, getattr(module, "config", None)))
+    return any(getattr(owner, "layerdrop", 0) for owner in owners)
 
 
 def from_main(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -63,3 +59,95 @@ def global_norm(gradients: Mapping[str, Tensor], copies: Mapping[str, int], devi
         total += nn.utils.get_total_norm(alike).to(device) ** 2 / count
     dist.all_reduce(total)
     return total.sqrt().item()
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class DTensorStrategy(Strategy):
+    """The optimizer gets plain tensors that share memory with the local shards, so fused kernels work as they are."""
+
+    def prepare(
+        self, objective: nn.Module, *, optimizer: OptimizerFactory | None, dtype: torch.dtype, max_grad_norm: float
+    ) -> None:
+        super().prepare(objective, optimizer=optimizer, dtype=dtype, max_grad_norm=max_grad_norm)
+        for each in parts_of(self.optimizer) if self.optimizer else ():
+            if not isinstance(each, Muon):
+                require_elementwise(each, type(self).__name__)
+
+    def place(self, module: nn.Module) -> None:
+        """Give what isn't sharded yet the main rank's values, on the device. Called one block at a time."""
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not isinstance(tensor, DTensor):
+                tensor.data = from_main(tensor, self.device, self.held_type(tensor))
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        self.parameters = dict(self.model.named_parameters())
+        return {name: nn.Parameter(self.local_weight(name)) for name in super().trainable()}
+
+    def take_gradients(self, used_here: set[str]) -> dict[str, Tensor]:
+        """Hand the local gradients to the optimizer's tensors."""
+        gradients = {}
+        for name in used_anywhere(self.trained, used_here, self.device):
+            gradient, shard = self.parameters[name].grad, self.trained[name]
+            gradients[name] = shard.grad = torch.zeros_like(shard) if gradient is None else local(gradient).contiguous()
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return gradients
+
+    def update(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Muon):
+            return super().update(optimizer)
+        # Muon needs whole matrices, but treats each alone. So only one at a time is gathered, and has a gradient.
+        own = {shard for group in optimizer.param_groups for shard in group["params"]}
+        gradients = {name: p.grad for name, p in self.trained.items() if p in own and p.grad is not None}
+        optimizer.zero_grad()
+        for name, gradient in gradients.items():
+            self._update_whole(optimizer, name, gradient)
+
+    def _update_whole(self, optimizer: Optimizer, name: str, gradient: Tensor) -> None:
+        parameter = self.trained[name]
+        shard, state = parameter.data, optimizer.state[parameter]
+        state.update({key: self.consolidate(name, value) for key, value in state.items()})
+        parameter.data = self.consolidate(name, shard)
+        parameter.grad = self.consolidate(name, gradient)
+        optimizer.step()
+        parameter.grad = None
+        parameter.data = shard.copy_(self.share_of(name, parameter.data))
+        for key, value in state.items():
+            state[key] = self.share_of(name, value).clone(memory_format=torch.contiguous_format)
+
+    def discard_gradients(self) -> None:
+        super().discard_gradients()
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def global_norm(self, gradients: dict[str, Tensor]) -> float:
+        pieces = {name: next((group.size() for _, group in self._cuts(name)), 1) for name in gradients}
+        return global_norm(gradients, {name: dist.get_world_size() // n for name, n in pieces.items()}, self.device)
+
+    def _cuts(self, name: str) -> list[tuple[int, dist.ProcessGroup]]:
+        """The dimension along which a weight is cut and the ranks that hold its pieces, or nothing if it is whole."""
+        weight = self.parameters.get(name)
+        if not isinstance(weight, DTensor):
+            return []
+        return [
+            (p.dim, weight.device_mesh.get_group(i)) for i, p in enumerate(weight.placements) if isinstance(p, Shard)
+        ]
+
+    def local_weight(self, name: str) -> Tensor:
+        return local(self.parameters[name].detach()) if name in self.parameters else super().local_weight(name)
+
+    def consolidate(self, name: str, share: Tensor) -> Tensor:
+        like = self.parameters.get(name)
+        if not isinstance(like, DTensor):
+            return share
+        spread = DTensor.from_local(share, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        return spread.full_tensor()
+
+    def share_of(self, name: str, whole: Tensor) -> Tensor:
+        for dim, group in self._cuts(name):
+            pieces = whole.chunk(group.size(), dim)
+            whole = pieces[group.rank()] if group.rank() < len(pieces) else whole.narrow(dim, 0, 0)
+        return whole

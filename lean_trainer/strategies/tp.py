@@ -13,8 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from lean_trainer.errors import UsageError
 from lean_trainer.models.towers import backbone
 from lean_trainer.runtime.ranks import launched_ranks
-from lean_trainer.strategies.dtensor import DTensorStrategy
-from lean_trainer.strategies.shards import tensor_parallel_plan
+from lean_trainer.strategies.shards import DTensorStrategy, tensor_parallel_plan
 
 STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -38,11 +37,8 @@ class TP(DTensorStrategy):
         self.tp = launched_ranks() if tp is None else tp
         self.allows_compile = self.tp == 1
         self.join(self.tp, option="tp")
-        self.mesh = (
-            DeviceMesh.from_group(self.ranks.model_parallel_group, self.device.type)
-            if self.ranks.model_parallel_group
-            else None
-        )
+        group = self.ranks.model_parallel_group
+        self.mesh = DeviceMesh.from_group(group, self.device.type) if group else None
 
     def wrap(self, objective: nn.Module) -> nn.Module:
         plan = self._plan()
@@ -79,7 +75,7 @@ class TP(DTensorStrategy):
             if isinstance(weight, DTensor):
                 group, copies = self.ranks.data_parallel_group, self.data_parallel_size
             else:
-                # Peers hold parts of a per-head gradient, and copies of any other: averaging those stops drift.
+                # TP ranks hold parts of a per-head gradient, and copies of any other: averaging those stops drift.
                 group, copies = None, self.data_parallel_size * (1 if weight in self.per_head else self.tp)
             pending.append(dist.all_reduce(gradient.div_(copies), group=group, async_op=True))
         for work in pending:

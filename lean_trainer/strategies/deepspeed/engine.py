@@ -14,8 +14,8 @@ from torch import nn
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.models.structure import find_blocks, is_decoder, without_peft
 from lean_trainer.models.towers import is_multimodal
-from lean_trainer.strategies.deepspeed_private import need_no_compiler
-from lean_trainer.strategies.shards import tensor_parallel_plan
+from lean_trainer.strategies.deepspeed.private import need_no_compiler
+from lean_trainer.strategies.shards import drops_layers, tensor_parallel_plan
 
 AUTOTP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "replicated_with_grad_allreduce", "embedding_rowwise"}
 
@@ -84,7 +84,7 @@ def may_branch(model: nn.Module) -> bool:
     if not (is_decoder(model) and type(decoder).__module__.startswith("transformers.")):
         return True
     listed = any(isinstance(module, nn.ModuleList) for block in find_blocks(model) for module in block.modules())
-    return listed or any(getattr(module, "layerdrop", 0) for module in decoder.modules())
+    return listed or drops_layers(decoder)
 
 
 class SamePath:

@@ -24,14 +24,14 @@ def need_no_compiler() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def lend_groups(data_parallel_group: Any, peer_group: Any) -> None:
+def lend_groups(data_parallel_group: Any, model_parallel_group: Any) -> None:
     """Give DeepSpeed our process groups. Those that it would make have torch's default timeout."""
     from deepspeed.utils import groups
 
     groups._WORLD_GROUP = torch.distributed.group.WORLD
-    if peer_group is not None and groups._TENSOR_MODEL_PARALLEL_GROUP is None:
+    if model_parallel_group is not None and groups._TENSOR_MODEL_PARALLEL_GROUP is None:
         groups._DATA_PARALLEL_GROUP = data_parallel_group
-        groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = peer_group
+        groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = model_parallel_group
 
 
 def partition_of(parameter: Any, rank: int) -> tuple[slice, Tensor]:
@@ -149,7 +149,7 @@ def announce_collectives(zero: Any, stage: int, announce: Callable[..., None]) -
 
 
 def skip_input_check(engine: Any) -> None:
-    """AutoTP would pickle the first inputs to compare them among peers, and a request may hold a lambda."""
+    """AutoTP would pickle the first inputs to compare them among its ranks, and a request may hold a lambda."""
     engine.first_dataloader_check.remove()
 
 

@@ -17,12 +17,18 @@ from torch import Tensor, nn
 
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import find_blocks, takes_half_weights
-from lean_trainer.strategies import deepspeed_engine as engines
-from lean_trainer.strategies import deepspeed_private as private
-from lean_trainer.strategies.base import OptimizerFactory, StepResult, Strategy
-from lean_trainer.strategies.deepspeed_config import Source, ZeroConfig
-from lean_trainer.strategies.loss_scale import LossScale
-from lean_trainer.strategies.shards import from_main, global_norm, require_elementwise, used_anywhere
+from lean_trainer.strategies.base import StepResult, Strategy
+from lean_trainer.strategies.deepspeed import engine as engines
+from lean_trainer.strategies.deepspeed import private
+from lean_trainer.strategies.deepspeed.config import Source, ZeroConfig
+from lean_trainer.strategies.optimizers import (
+    LossScale,
+    OptimizerFactory,
+    build_optimizer,
+    parts_of,
+    require_elementwise,
+)
+from lean_trainer.strategies.shards import from_main, global_norm, used_anywhere
 
 SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # what torch's optimizers keep per parameter, not per element
 
@@ -74,7 +80,7 @@ class DeepSpeedZeRO(Strategy):
         self.stage = self.config.stage if trained or self.config.stage == 3 else 0  # 1 and 2 shard only training state
         originals = {name: parameter.data for name, parameter in self.parameters.items()}
         self._start_engine(deepspeed, objective, list(trained.values()))
-        self._find_layout(trained)
+        self._find_shards(trained)
         for name in self.parameters:  # the engine made its masters from rounded weights
             original = originals.pop(name)
             self._set_weight(name, from_main(original, self.device, original.dtype))
@@ -82,11 +88,12 @@ class DeepSpeedZeRO(Strategy):
         self.used = used = set[str]()
         for name, parameter in trained.items():
             parameter.register_post_accumulate_grad_hook(lambda _, name=name: used.add(name))
-        self.optimizer = optimizer(list(self.trained.items())) if optimizer else None
+        self.optimizer = build_optimizer(optimizer, self.trained, self.update) if optimizer else None
         if self.optimizer is not None:
             self.config.require_agreement(self.optimizer)
             if self.stage or self.tp > 1:
-                require_elementwise(self.optimizer, "DeepSpeedZeRO")
+                for each in parts_of(self.optimizer):
+                    require_elementwise(each, "DeepSpeedZeRO")
         power = 16 if self.config.scale_power is None else self.config.scale_power
         self.loss_scale = LossScale(2.0**power) if dtype == torch.float16 else None
 
@@ -123,7 +130,7 @@ class DeepSpeedZeRO(Strategy):
             self.same_path = engines.SamePath(self.stage, self.timeout)
             private.announce_collectives(self.engine.optimizer, self.stage, self.same_path)
 
-    def _find_layout(self, trained: dict[str, nn.Parameter]) -> None:
+    def _find_shards(self, trained: dict[str, nn.Parameter]) -> None:
         """AutoTP cuts a weight along one dimension. ZeRO then flattens it, and gives each rank a span."""
         rank, names = self.data_parallel_rank, {parameter: name for name, parameter in self.parameters.items()}
         self.cuts = {
@@ -224,11 +231,7 @@ class DeepSpeedZeRO(Strategy):
         return share
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
-        return (
-            whole.chunk(self.tp, self.cuts[name])[dist.get_rank(self.ranks.model_parallel_group)]
-            if name in self.cuts
-            else whole
-        )
+        return whole.chunk(self.tp, self.cuts[name])[self.ranks.rank % self.tp] if name in self.cuts else whole
 
     def share_of(self, name: str, whole: Tensor) -> Tensor:
         whole = self._cut(name, whole)
