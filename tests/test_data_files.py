@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lean_trainer.data import cache as data_cache
-from lean_trainer.data import parse, prompt_rows, read_rows
-from lean_trainer.data.fingerprint import hash_arrow, hash_rows
-from lean_trainer.errors import UsageError
+from lean_trainer import UsageError
+from lean_trainer.data import prompt_rows, read_rows
+from lean_trainer.data.files import cache as data_cache
+from lean_trainer.data.files import parse
+from lean_trainer.data.files.rows import hash_arrow, hash_rows
 
 ROWS = [{"prompt": "00000", "completion": "NA"}, {"prompt": 'café, "x"\ny', "completion": "2024-01-02"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -67,10 +68,24 @@ def test_every_saved_form_gives_the_same_text(write, name, streaming):
 def test_parquet_and_text(tmp_path, write, streaming):
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
     assert list(read_rows(str(tmp_path / "rows.parquet"), streaming=streaming)) == ROWS
-    assert list(read_rows(write("a.txt", " one\r\n\r\ntwo"), streaming=streaming)) == [
-        {"text": " one"},
-        {"text": "two"},
+    path = write("a.txt", "\ufeff one\r\n\r\ntwo")
+    assert list(read_rows(path, streaming=streaming)) == [{"text": " one\n\ntwo"}]
+    assert list(read_rows(path, streaming=streaming, by_line=True)) == [{"text": " one"}, {"text": "two"}]
+    assert list(read_rows(path, streaming=streaming, columns=["prompt=text"])) == [
+        {"prompt": " one"},
+        {"prompt": "two"},
     ]
+
+
+@pytest.mark.parametrize("unit", ["one line\n", "a paragraph\nof two lines\n\n", "word ", "猫", "😀x"])
+def test_the_pieces_of_a_long_text_join_to_the_whole(write, unit):
+    text = unit * (12_000 // len(unit.encode())) + "\n"
+    rows = list(read_rows(write("a.txt", text)))
+    assert "".join(row["text"] for row in rows) == text
+    assert all(row["text"].strip() and len(row["text"].encode()) <= 4000 for row in rows)
+    assert [row["continues"] for row in rows] == [True] * (len(rows) - 1) + [None]
+    if unit.endswith("\n"):
+        assert rows[0]["text"].endswith(unit)
 
 
 def test_json_values_come_back_as_written(write):
@@ -152,7 +167,7 @@ def test_a_row_past_a_limit_is_named_without_being_held_whole(write, name):
     for streaming in (False, True):
         tracemalloc.start()
         with pytest.raises(UsageError, match=rf"Row 2 of .*{name} \(line \d\) .*{reason}"):
-            list(read_rows(path, streaming=streaming))
+            list(read_rows(path, streaming=streaming, by_line=True))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 1.5 * LARGE  # the csv module takes 4 bytes a character, and doubles its buffer
@@ -253,7 +268,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, damage):
 
 @pytest.mark.parametrize("room", [0, 10_000])
 def test_a_full_disk_is_one_line_and_leaves_no_entry(tmp_path, write, room):
-    path, limits = write("a.txt", "line\n" * 5000), resource.getrlimit(resource.RLIMIT_FSIZE)
+    path, limits = write("a.csv", "text\n" + "line\n" * 5000), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN  # so a write past the limit fails, as on a full disk
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
@@ -360,6 +375,18 @@ def test_a_dataset_id_picks_config_and_split(repository):
     assert texts == ["main train", "socratic train", "socratic test", "main test"]
     with pytest.raises(UsageError, match=r"valid.*train.*test"):
         read_rows(name, split="valid")
+
+
+def test_a_folders_splits_are_sliced_and_added(tmp_path, write):
+    for name in ("train", "test"):
+        write(f"{name}.csv", "text\n" + "".join(f"{name} {n}\n" for n in range(10)))
+    assert list(read_rows(f"{tmp_path}::train[:20%]+test[-1:]")["text"]) == ["train 0", "train 1", "test 9"]
+
+
+def test_a_cards_options_for_reading_are_followed(tmp_path, write):
+    write("README.md", "---\nconfigs: [{config_name: default, data_files: a.json, field: rows}]\n---\n")
+    write("a.json", json.dumps({"version": 1, "rows": [{"text": "a"}]}))
+    assert list(read_rows(str(tmp_path))) == [{"text": "a"}]
 
 
 def test_without_a_main_config_the_choices_are_listed(repository):

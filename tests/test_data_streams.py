@@ -1,31 +1,22 @@
 """Streams behind wrappers, mixes of sources, and data that differs between ranks."""
 
 import itertools
-import pickle
 import random
 import traceback
-from collections import Counter
 
 import datasets
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from helpers import tokenizer
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from ranks import run_ranks
 
 from lean_trainer import DDP, TrainingError, UsageError
 from lean_trainer.data import prompt_rows, text_blocks
-from lean_trainer.data.columns import read_pairs, rename
-from lean_trainer.data.holdout import hold_out_last
+from lean_trainer.data.files.rows import map_stream
 from lean_trainer.data.loader import Cursor, Loader
-from lean_trainer.data.mixing import MixedStream, Part, mix
-from lean_trainer.data.origins import row_name
-from lean_trainer.data.streams import map_stream
-from lean_trainer.private.datasets import stream_of
+from lean_trainer.runtime.private import stream_of
 
-quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 TEXTS = [{"text": f"{n:03d}"} for n in range(150)]
 
 
@@ -76,9 +67,8 @@ def test_blocks_get_a_new_order_each_epoch_and_resume_in_it(make):
 
 WRAPPERS = {
     "prompts": prompt_rows,
-    "columns": lambda rows: rename(rows, read_pairs(["prompt=text"])),
-    "columns, prompts and a map": lambda rows: prompt_rows(rename(rows, read_pairs(["prompt=text"]))).map(dict),
-    "columns and blocks": lambda rows: text_blocks(rename(rows, read_pairs(["text=text"])), tokenizer(), length=4),
+    "prompts and a map": lambda rows: prompt_rows(rows).map(dict),
+    "blocks": lambda rows: text_blocks(rows, tokenizer(), length=4),
 }
 
 
@@ -101,14 +91,14 @@ def failing():
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: text_blocks(rows, tokenizer(), length=2)])
 def test_a_streams_exception_keeps_its_traceback_and_names_the_row(wrap):
-    stream, rows = wrap(MixedStream([Part("a.txt", Stream(failing), first=10)])), []
+    stream, rows = wrap(Stream(failing)), []
     with pytest.raises(KeyError) as caught:
         for batch in batches(stream, batch_size=1):
             rows += batch.rows
-    assert len(rows) in (59, 119)  # all but the row that was read ahead
-    assert caught.value.__notes__ == ["This happened while reading row 70 of a.txt."]
+    assert len(rows) in (69, 139)  # all but the row that was read ahead
+    assert caught.value.__notes__ in ([f"This happened while reading row 70 of the {x}."] for x in ("stream", "texts"))
     assert "failing" in [frame.name for frame in traceback.extract_tb(caught.tb)]
-    with pytest.raises(TrainingError, match=r"(?s)in failing.*row 70 of a\.txt"):
+    with pytest.raises(TrainingError, match=r"(?s)in failing.*row 70 of the"):
         served(stream, workers=1)
 
 
@@ -116,49 +106,6 @@ def test_a_streams_exception_keeps_its_traceback_and_names_the_row(wrap):
 def test_a_text_that_cannot_be_tokenised_is_named(text):
     with pytest.raises(UsageError, match="Row 1 of the texts can't be used"):
         list(text_blocks([{"text": "a"}, {"text": text}], tokenizer(), length=4))
-
-
-def parts_of(sizes, kind):
-    rows = [[{"file": file, "row": row} for row in range(size)] for file, size in enumerate(sizes)]
-    return [Part(f"file {file}", kind(each), source=file) for file, each in enumerate(rows)]
-
-
-@quick
-@given(st.lists(st.tuples(st.integers(1, 25), st.sampled_from([0.3, 1, 2.5])), min_size=1, max_size=3), st.booleans())
-def test_a_mix_keeps_the_shares_and_leaves_no_row_out(sources, streaming):
-    sizes, weights = zip(*sources, strict=True)
-
-    def mixed(weights):
-        if streaming:
-            return served(MixedStream(parts_of(sizes, list), weights), epochs=1)
-        return served(mix(parts_of(sizes, datasets.Dataset.from_list), weights), epochs=1)
-
-    every_row = {(file, row): 1 for file, size in enumerate(sizes) for row in range(size)}
-    assert Counter((row["file"], row["row"]) for row in mixed(())) == every_row
-    rows = mixed(weights)
-    seen = Counter((row["file"], row["row"]) for row in rows)
-    assert seen.keys() == every_row.keys()
-    repeats = [[seen[file, row] for row in range(size)] for file, size in enumerate(sizes)]
-    assert min(map(max, repeats)) == 1  # the epoch is no longer than it has to be
-    for counts, weight in zip(repeats, weights, strict=True):
-        assert max(counts) - min(counts) <= 1
-        assert abs(sum(counts) - len(rows) * weight / sum(weights)) <= 1.5
-    assert [row_name(row, 0, "") for row in rows] == [f"Row {row['row']} of file {row['file']}" for row in rows]
-
-
-def test_weights_that_would_repeat_a_source_without_end_are_refused():
-    with pytest.raises(UsageError, match="more than 1,000 times"):
-        mix(parts_of([5, 5], datasets.Dataset.from_list), [1e300, 1e-300])
-
-
-def test_held_out_rows_keep_their_numbers_and_are_never_trained_on():
-    train, held_out = hold_out_last(parts_of([100, 20, 5], datasets.Dataset.from_list), 12)
-    names = [row_name(row, 0, "") for row in served(mix(held_out), epochs=1, shuffle=False, workers=1)]
-    assert names == [*(f"Row {n} of file 0" for n in range(96, 100)), "Row 18 of file 1", "Row 19 of file 1"]
-    mixed = pickle.loads(pickle.dumps(mix(train, [1, 1, 1])))
-    assert len({row.origin for row in served(mixed)} - set(names)) == 125 - 6
-    filtered = mixed.filter(lambda row: row["file"] == 2, keep_in_memory=True)
-    assert row_name(served(filtered)[0], 3, "train_data") == "Row 3 of train_data"
 
 
 class Augmented(torch.utils.data.Dataset):

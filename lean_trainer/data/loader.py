@@ -1,23 +1,40 @@
 """Global batches of rows, in an order that depends on the seed and the epoch alone."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
-from lean_trainer.data.agreement import Collect, same_on_all_ranks
-from lean_trainer.data.fingerprint import hash_arrow, hash_rows, is_arrow
-from lean_trainer.data.origins import sourced
-from lean_trainer.data.streams import numbered, reading
-from lean_trainer.data.workers import read_ahead
-from lean_trainer.errors import UsageError
-from lean_trainer.seeding import derive_seed, seeded_host
+from lean_trainer.data.files.rows import (
+    hash_arrow,
+    hash_rows,
+    is_arrow,
+    numbered,
+    reading,
+    row_at,
+    row_cleaner,
+    rows_at,
+)
+from lean_trainer.errors import OtherRankFailed, TrainingError, UsageError
+from lean_trainer.runtime.seeding import derive_seed, seeded_host
 
+T = TypeVar("T")
+Collect = Callable[[Any], list[Any]]  # `Ranks.collect`
 FINGERPRINT_SAMPLE = 32
 
 
@@ -38,11 +55,26 @@ class Batch:
     digest: str | None = None  # a hash of a stream's global batch, for comparing between ranks
 
 
+class ReadFailedElsewhere(OtherRankFailed):
+    """Unlike with other failures, the ranks are still in step, so they can finish the work that they have."""
+
+
+def read_batch(data: Any, numbers: Sequence[int], *, seed: int, epoch: int = 0) -> list[Any]:
+    """These rows of indexed data, as a Loader with this seed serves them in this epoch."""
+    if isinstance(data, list | tuple) or (is_arrow(data) and data.format["type"] != "custom"):
+        return rows_at(data, numbers)  # with no transform, nothing draws random numbers
+    rows = []
+    for number in numbers:
+        with seeded_host(derive_seed(seed, "row", epoch, number)), reading(number, "the data"):
+            rows.append(row_at(data, number))
+    return rows
+
+
 class Loader:
     """Reads a list, a map-style dataset or a stream. `select` picks this rank's items of each global batch.
 
-    Pass `strategy.collect` as `collect` to refuse data that differs between ranks. All ranks must then make the loader
-    together, and take each batch of a stream together.
+    Pass `strategy.ranks.collect` as `collect` to refuse data that differs between ranks. All ranks must then make the
+    loader together, and take each batch of a stream together.
     """
 
     def __init__(
@@ -71,11 +103,11 @@ class Loader:
         self._spent = False
         # A worker would read a forked copy of an iterator, and this one would look unread.
         self._workers = 0 if self._one_shot else workers
-        self._arrow = is_arrow(data)
+        self._arrow, self._clean = is_arrow(data), row_cleaner(data)
         self._fingerprint: str | None = None
         self._collect = collect if collect and len(collect(None)) > 1 else None
         if self._collect:
-            same_on_all_ranks(self._collect, self._identity, key=str, where="")
+            _same_on_all_ranks(self._collect, self._identity, key=str, where="")
         if self.length == 0:
             raise UsageError("The data has no rows.")
 
@@ -97,6 +129,18 @@ class Loader:
         self._fingerprint = self._fingerprint or self._hash_data()
         return self._fingerprint
 
+    def corpus_fingerprint(self) -> str | None:
+        """A hash of what a stream is read from, if that is known. Its `fingerprint` covers only its first rows."""
+        if self.length is not None:
+            return None
+        source = getattr(self._data, "source", self._data)  # the texts behind `text_blocks`
+        if is_arrow(source):
+            return hash_arrow(source)
+        if isinstance(source, list | tuple):
+            return hash_rows(source)
+        files = getattr(source, "download_checksums", None)  # `read_rows` fills it in, and `map` keeps it
+        return hash_rows(files.values()) if files else None
+
     def _identity(self) -> str:
         """What must be equal on all ranks."""
         if self.length == 0:
@@ -113,7 +157,7 @@ class Loader:
             return hash_rows(self._data)
         if self.length is not None:
             sample = np.unique(np.linspace(0, self.length - 1, FINGERPRINT_SAMPLE, dtype=int)).tolist()
-            return hash_rows([self.length, *(self._read_row(number, seed=number) for number in sample)])
+            return hash_rows([self.length, *(self._sample_row(number) for number in sample)])
         first = self._hash_head()
         if not self._one_shot and self._hash_head() != first:
             raise UsageError(
@@ -121,6 +165,10 @@ class Loader:
                 "Make its __iter__ start afresh, with a fixed seed; or pass iter(stream), to read it once."
             )
         return first
+
+    def _sample_row(self, number: int) -> Any:
+        with seeded_host(number), reading(number, "the data"):
+            return self._data[number]
 
     def _hash_head(self) -> str:
         self._set_epoch(0)
@@ -141,19 +189,7 @@ class Loader:
                     end = first + self._batch_size
                     numbers = self._select(order[first:end].tolist())
                     cursor = Cursor(epoch, end) if end < length else Cursor(epoch + 1)
-                    yield Batch(self._read_rows(numbers, epoch), numbers, cursor)
-
-    def _read_rows(self, numbers: list[int], epoch: int) -> list[Any]:
-        if isinstance(self._data, list | tuple):
-            return [self._data[number] for number in numbers]
-        if self._arrow and self._data.format["type"] != "custom":  # with no transform, nothing draws random numbers
-            rows = self._data.__getitems__(numbers) if numbers else []
-            return [sourced(self._data, number, row) for number, row in zip(numbers, rows, strict=True)]
-        return [self._read_row(number, seed=derive_seed(self._seed, "row", epoch, number)) for number in numbers]
-
-    def _read_row(self, number: int, *, seed: int) -> Any:
-        with seeded_host(seed), reading(number, "the data"):
-            return self._data[number]
+                    yield Batch(read_batch(self._data, numbers, seed=self._seed, epoch=epoch), numbers, cursor)
 
     def _stream_batches(self, start: Cursor, epochs: int | None) -> Generator[Batch]:
         for epoch, served in _epoch_starts(start, epochs):
@@ -189,7 +225,7 @@ class Loader:
             if item is None:
                 return
             if number >= start.row:
-                yield item
+                yield self._clean(item[0]), item[1]
 
     def _set_epoch(self, epoch: int) -> None:
         if self._shuffle and hasattr(self._data, "set_epoch"):
@@ -201,10 +237,30 @@ def _compared(batches: Generator[Batch], collect: Collect) -> Generator[Batch]:
     take = partial(next, batches, None)
     with closing(batches):
         for number in itertools.count(1):
-            batch = same_on_all_ranks(collect, take, key=lambda own: own and own.digest, where=f" in batch {number}")
+            batch = _same_on_all_ranks(collect, take, key=lambda own: own and own.digest, where=f" in batch {number}")
             if batch is None:
                 return
             yield batch
+
+
+def _same_on_all_ranks(collect: Collect, read: Callable[[], T], *, key: Callable[[T], Any], where: str) -> T:
+    """What `read` returns, if its `key` is equal on all ranks. Otherwise every rank raises, so none is left waiting."""
+    try:
+        value = read()
+    except Exception as error:
+        collect((None, f"{type(error).__name__}: {error}"))
+        raise
+    reports = collect((key(value), None))
+    for rank, (_, failure) in enumerate(reports):
+        if failure:
+            raise ReadFailedElsewhere(f"Reading the data failed on rank {rank}. {failure}")
+    for rank, report in enumerate(reports):
+        if report != reports[0]:
+            raise UsageError(
+                f"The data on rank {rank} differs from rank 0's{where}. Give every rank the same, whole data, since "
+                "the trainer shares out each batch itself: don't split it by node or rank, and shuffle with one seed."
+            )
+    return value
 
 
 def _stateless(stream: Iterable[Any]) -> Iterator[tuple[Any, None]]:
@@ -221,3 +277,56 @@ def _read_once() -> UsageError:
     return UsageError(
         "The data is an iterator, which can be read only once. For another pass, give a list or an IterableDataset."
     )
+
+
+def read_ahead(readers: Sequence[Callable[[], Iterator[Any]]]) -> Generator[Any]:
+    """An item from each reader in turn, until one of them ends. Each runs in a process of its own.
+
+    torch's DataLoader isn't used, for two reasons. Inside its workers a stream shards and reseeds itself, which changes
+    the rows. And a signal to the process group kills its workers before the trainer can finish its step and save.
+    """
+    context = multiprocessing.get_context("fork")
+    with ExitStack() as cleanup:
+        pipes = []
+        for reader in readers:
+            receiver, sender = context.Pipe(duplex=False)
+            process = context.Process(target=_serve, args=(reader, sender, os.getpid()), daemon=True)
+            process.start()
+            sender.close()
+            pipes.append(cleanup.enter_context(receiver))
+            cleanup.callback(process.join)
+            # At exit multiprocessing sends SIGTERM, which workers ignore, and waits. Finalize kills them before that.
+            cleanup.callback(Finalize(process, process.kill, exitpriority=0))
+        for pipe in itertools.cycle(pipes):
+            try:
+                item = pickle.loads(pipe.recv_bytes())
+            except (EOFError, OSError):
+                raise TrainingError("A data worker died, perhaps for lack of memory. Try fewer workers.") from None
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+
+def _serve(reader: Callable[[], Iterator[Any]], pipe: Connection, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    torch.set_num_threads(1)  # OpenMP's pool doesn't survive a fork
+    last: Exception | None = None
+    try:
+        for item in reader():
+            # `send` would share tensors through this process's memory, and it may exit before they are read.
+            pipe.send_bytes(pickle.dumps(item))
+    except UsageError as error:
+        last = error
+    except Exception:
+        last = TrainingError(f"Reading the data failed in a worker:\n{traceback.format_exc()}")
+    pipe.send_bytes(pickle.dumps(last))
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lean_trainer.data.columns import Pair, no_such_column, padded_after, pairs_found, read_pairs, rename
-from lean_trainer.data.mixing import MixedStream, Part, mix
+from lean_trainer.data.files.read import read_rows as read_rows  # MOVED
+from lean_trainer.data.mixing import Part
 from lean_trainer.data.nulls import unpadded
 from lean_trainer.data.parse import PARSERS, parse_file
 from lean_trainer.data.streams import map_stream
@@ -19,20 +20,6 @@ from lean_trainer.private.datasets import stream_of
 
 SUFFIXES = (*PARSERS, ".parquet")
 ROWS_SEARCHED_FOR_COLUMNS = 100
-
-
-def read_rows(
-    source: str | Sequence[str], *, split: str = "train", columns: Sequence[str] = (), streaming: bool = False
-) -> Any:
-    """Open a file, a glob, or a Hub dataset given as `name`, `name:config`, `name:config:split` or `name::split`.
-
-    Several sources are joined, or take turns if streaming. `columns` holds "ours=theirs" pairs, such as
-    "prompt=query". Returns a Dataset, or an IterableDataset if streaming.
-    """
-    parts = open_parts(source, split=split, columns=columns, streaming=streaming)
-    if len(parts) == 1:
-        return parts[0].rows
-    return stream_of(lambda: MixedStream(parts)) if streaming else mix(parts)
 
 
 def open_parts(
