@@ -1,154 +1,175 @@
 """Rewards for questions with one checkable answer, such as GSM8K's."""
 
 import functools
-import logging
 import math
 import re
-from decimal import Decimal
-from fractions import Fraction
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from lean_trainer.rl.answers.final_answer import (
-    HEDGE,
-    NUMBER,
-    WORD,
-    hash_marks,
-    last_number,
-    marked_answers,
-    reply_of,
-    tidy,
-)
+from lean_trainer.errors import UsageError
+from lean_trainer.rl.answers.final_answer import hash_marks, last_statement, marked_answers, reply_of
 from lean_trainer.rl.answers.math_worker import equivalent
+from lean_trainer.rl.answers.values import WORD, Value, counted_nouns, read_formula, read_number, tidy
 
-__all__ = ["INSTRUCTION", "answer_reward", "format_reward", "with_instruction"]
-
-logger = logging.getLogger(__name__)
+__all__ = ["INSTRUCTION", "answer_reward", "format_reward"]
 
 INSTRUCTION = "Reason step by step, then end with a line of the form '#### <answer>'."
-
-PLAIN = re.compile(rf"\+?((?:{NUMBER.pattern})(?:[eE][-+]?\d{{1,3}})?)(%?)")
-# Where the words after a value start: '72 clips', '5 m' and '5km', but not '4 squared' or '3 x'.
-_NO_UNIT = r"sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|(?:dozen|hundred|\w+illion|third|(?:four|fif|ten)th)s?"
-UNIT = re.compile(
-    rf"(?<=[\d}})%]),? \(?(?!(?:{_NO_UNIT})\b)(?=[^\W\d_]{{2}}|a [a-z]{{3}}|[mgshLCF]\b(?! ?[-+]))"
-    r"|(?<=\d)(?=(?:[ck]m|[km]?g|ml|mph|[ap]m|st|nd|rd|th)\b|/[a-z]{2})"
-)
-# Numbers in those words that are no second answer, as in '72 clips in 2 months' and '9 cm^2'.
-ASIDE = re.compile(r"\b(?:in|for|per|after|over|on|at|with|every|each)(?: the| all)? [\d,.]+ (?=[a-z])|\^\{?\d")
+MAX_GOLD_WORDS = 15  # No reply would repeat a longer text word for word.
+# Times, dates, scores and ranges. As formulas, 2:30 would equal 1:15, and 2-1 would equal 3-2.
+NOT_ARITHMETIC = re.compile(r"\d:\d\d|^\d+(?: ?- ?\d+)+(?: [a-z ]+)?$|\d{4}-\d\d-\d\d|\d+/\d+/\d+")
+# A gold that is one of a few choices makes only those choices its kind.
+CHOICES = ("yes|no", "true|false", r"[a-z]")
 
 
-def text_of(completion: str | list[dict[str, Any]]) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+class Gold(NamedTuple):
+    text: str
+    value: Value | None  # None: it is compared as text
 
 
-def with_instruction(row: dict[str, Any]) -> dict[str, Any]:
-    *earlier, last = row["prompt"]
-    return {"prompt": [*earlier, last | {"content": f"{last['content']}\n{INSTRUCTION}"}]}
-
-
-def answer_reward(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
-    """1 if the final answer, after '####' or in a box, is right. With no mark, the text's last number counts."""
-    golds = [None if value is None else _read_gold(str(value), _is_one_answer(value)) for value in answer]
+def answer_reward(
+    completions: list[Any], answer: list[Any], prompts: list[Any] | None = None, **_: Any
+) -> list[float | None]:
+    """1 if the final answer, after '####' or in a box, is right. With no mark, the reply's last number counts."""
+    cases = zip(completions, answer, prompts or [""] * len(completions), strict=True)
     return [
-        None if gold is None else float(_is_right(reply_of(text_of(completion)), gold))
-        for completion, gold in zip(completions, golds, strict=True)
+        None if gold is None else float(_is_right(_reply(completion), _gold(gold), _question(prompt)))
+        for completion, gold, prompt in cases
     ]
 
 
-def format_reward(completions: list[Any], **_: Any) -> list[float]:
-    """Half for one '####' answer, and half for ending on such a line. A weak model earns the halves first."""
-    rewards = []
-    for completion in completions:
-        reply = reply_of(text_of(completion))
-        marks = [mark for mark in hash_marks(reply) if mark.answer]
-        ends_on_one = bool(marks) and "\n" not in reply[marks[-1].start :]
-        rewards.append(((len(marks) == 1) + ends_on_one) / 2)
-    return rewards
+def format_reward(
+    completions: list[Any], answer: list[Any] | None = None, prompts: list[Any] | None = None, **_: Any
+) -> list[float | None]:
+    """Half for one '####' answer of the gold's kind, and half for ending on such a line."""
+    if answer is None:
+        return [_format_score(_reply(completion), None, "") for completion in completions]
+    cases = zip(completions, answer, prompts or [""] * len(completions), strict=True)
+    return [
+        None if gold is None else _format_score(_reply(completion), _gold(gold), _question(prompt))
+        for completion, gold, prompt in cases
+    ]
 
 
-def _is_one_answer(value: Any) -> bool:
-    """A list could be alternatives or parts, and NaN is a missing value."""
-    return not isinstance(value, list | tuple | dict) and not (isinstance(value, float) and math.isnan(value))
+def _check(row: Mapping[str, Any]) -> None:
+    if row.get("answer") is not None:
+        _gold(row["answer"])
 
 
-@functools.lru_cache(maxsize=4096)  # A group shares its gold, and one warning is enough.
-def _read_gold(value: str, is_one_answer: bool) -> str | None:
-    text = reply_of(value) if is_one_answer else ""
-    answers = marked_answers(text, in_words=True) or ["" if "\n" in text or "####" in text else tidy(text)]
-    if not all(answers):
-        logger.warning("No final answer was found in %.80r, so answer_reward skips its row.", value)
-        return None
-    gold = ", ".join(answers)
-    formula = _split_unit(gold)[0]
-    if _is_words(gold):
-        is_readable = not NUMBER.search(gold) or len(WORD.findall(gold)) < 3  # else a sentence around a number
-    else:
-        is_readable = bool(PLAIN.fullmatch(formula)) or equivalent(formula, formula)
-    if not is_readable:
-        logger.warning("The answer %.80r is no number or formula, so only that very text is right.", gold)
-    return gold
+# GRPOTrainer calls these on the rows before the first step.
+answer_reward.check = format_reward.check = _check  # type: ignore[attr-defined]
 
 
-def _is_words(gold: str) -> bool:
-    """Whether to compare as text. As formulas, 'on' would equal 'no', and the time 2:30 would equal 1:15."""
-    value = _split_unit(gold)[0]
-    return bool(
-        WORD.search(value) or re.search(r"\d:\d\d|\d{4}-\d\d-\d\d", value) or not re.search(r"[\d\\+=^/<>]", value)
-    )
+def _reply(completion: str | list[dict[str, Any]]) -> str:
+    if isinstance(completion, str):
+        return reply_of(completion)
+    replies = [message["content"] for message in completion if message.get("role", "assistant") == "assistant"]
+    return reply_of(replies[-1] or "") if replies else ""
 
 
-def _is_right(reply: str, gold: str) -> bool:
-    in_words = _is_words(gold)
-    answers = marked_answers(reply, in_words=in_words)
-    if not answers:
-        is_prose = "\n" in reply or WORD.search(reply) or re.search(r"\b(?:is|so)\b", reply, re.I)
-        answers = [last_number(reply) if is_prose and not in_words else tidy(reply)]
-    if ", ".join(answers).casefold() == gold.casefold():
+def _question(prompt: str | list[dict[str, Any]]) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
+def _gold(value: Any) -> Gold:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | dict):
+        golds = {_gold(item) for item in (value.values() if isinstance(value, dict) else value) if item is not None}
+        if len(golds) != 1:
+            raise UsageError(
+                f"The answer {value!r:.80} isn't one answer, and several could be alternatives or parts. Pick one, "
+                "as with --columns answer=answer.0, or use a reward of your own."
+            )
+        return golds.pop()
+    return _gold_of_text("" if isinstance(value, float) and math.isnan(value) else str(value))
+
+
+@functools.lru_cache(maxsize=4096)  # A group shares its gold.
+def _gold_of_text(source: str) -> Gold:
+    reply = reply_of(source)
+    if listed := re.fullmatch(r"""\[\s*(["']?)([^,\[\]]*|(?<=["'])[^"']*)\1\s*\]""", reply):  # a list of one, as text
+        reply = listed[2].replace("\\\\", "\\")
+    answers = marked_answers(reply, in_words=True) or ["" if "\n" in reply or "####" in reply else tidy(reply)]
+    text = ", ".join(answers)
+    value = None
+    if re.search(r"[\d\\+=^/<>]", text) and not NOT_ARITHMETIC.search(text):
+        nouns = counted_nouns(text)
+        formula = read_formula(text, nouns=nouns, is_equation=True)
+        is_equation = formula and re.match(r"[^=]*[A-Za-z].*=", text)  # y = 5 doesn't answer x = 5
+        value = formula if is_equation else read_number(text, nouns=nouns) or formula
+    if not all(answers) or (value is None and len(WORD.findall(text)) > MAX_GOLD_WORDS):
+        raise UsageError(
+            f"No final answer was found in {source!r:.80}. Give a number, a formula or a few words, alone or marked "
+            "with '####' or \\boxed{}. Otherwise filter the row out, or use a reward of your own."
+        )
+    return Gold(text, value)
+
+
+def _format_score(reply: str, gold: Gold | None, question: str) -> float:
+    marks = [mark for mark in hash_marks(reply) if mark.answer]
+    if gold is not None:
+        marks = [mark for mark in marks if _is_same_kind(mark.answer, gold, counted_nouns(question))]
+    ends_on_one = bool(marks) and "\n" not in reply[marks[-1].start :]
+    return ((len(marks) == 1) + ends_on_one) / 2
+
+
+def _is_same_kind(answer: str, gold: Gold, nouns: Collection[str]) -> bool:
+    if _plain(answer) == _plain(gold.text):
         return True
-    if in_words:
-        return all(answer.strip("()").casefold() == gold.strip("()").casefold() for answer in answers)
-    return all(_same_value(gold, answer) for answer in answers)
+    if gold.value is not None:
+        return _read(answer, gold.value, nouns) is not None
+    for choices in CHOICES:
+        if re.fullmatch(choices, _plain(gold.text)):
+            return bool(re.fullmatch(choices, _plain(answer)))
+    return bool(re.search(r"\d" if NOT_ARITHMETIC.search(gold.text) else r"[^\W\d_]", answer))
 
 
-def _same_value(gold: str, answer: str) -> bool:
-    expected, expected_unit = _split_unit(gold)
-    if PLAIN.fullmatch(expected):
-        if HEDGE.search(answer):
-            return False
-        answer = _result_of(answer)
-    given, unit = _split_unit(answer)
-    if unit and expected_unit and unit.casefold().rstrip("s") != expected_unit.casefold().rstrip("s"):
+def _is_right(reply: str, gold: Gold, question: str) -> bool:
+    answers = marked_answers(reply, in_words=gold.value is None)
+    if _plain(", ".join(answers or [tidy(reply)])) == _plain(gold.text):
+        return True
+    if gold.value is None:
+        return bool(answers) and all(_plain(answer) == _plain(gold.text) for answer in answers)
+    nouns = counted_nouns(f"{question} {gold.text}")
+    values = [_read(answer, gold.value, nouns) for answer in answers]
+    if not answers:
+        values = [_read(last_statement(reply), gold.value, nouns, last=True)]
+    return all(value is not None and _is_equal(value, gold.value, question) for value in values)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r" ?- ?", "-", text[1:-1] if re.fullmatch(r"\([^(),]*\)", text) else text).casefold()
+
+
+def _read(answer: str, gold: Value, nouns: Collection[str], *, last: bool = False) -> Value | None:
+    """Only a number answers a number. `17 + 25` may equal it, but is the question over again."""
+    if gold.number is not None:
+        return read_number(answer, nouns=nouns, last=last)
+    return read_formula(answer, nouns=nouns, is_equation=bool(re.search("[=,]", gold.text)))
+
+
+def _is_equal(given: Value, gold: Value, question: str) -> bool:
+    if (given.unit and gold.unit and given.unit != gold.unit) or _is_copied(given, gold, question):
         return False
-    if HEDGE.search(unit) or re.search(r"\d", ASIDE.sub("", unit)):
+    if given.number is None or gold.number is None:
+        return equivalent(gold.text, given.text)
+    numbers = [given.number]
+    if given.text.endswith("%") != gold.text.endswith("%"):  # Data sets write 25% both as 25 and as 0.25.
+        numbers.append(given.number / 100 if given.text.endswith("%") else given.number * 100)
+    is_rounded = "/" in given.text + gold.text and re.search(r"\.\d{5}", given.text + gold.text)  # 0.333333 for 1/3
+    return any(abs(number - gold.number) <= (abs(gold.number) / 100_000 if is_rounded else 0) for number in numbers)
+
+
+def _is_copied(given: Value, gold: Value, question: str) -> bool:
+    """Whether it is the question's own expression and not the gold's, as (x+1)^2 is when the task is to expand it."""
+    if re.fullmatch(r"[-+\d,.]+", given.text):
         return False
-    if (first := PLAIN.fullmatch(expected)) and (second := PLAIN.fullmatch(given)):
-        return _same_number(first, second)
-    # Prose is no formula, and latex2sympy would add up numbers that stand side by side.
-    if not re.search(r"[^\W_]", given) or WORD.search(given) or re.search(r"\d \(?\d", given):
-        return False
-    return equivalent(expected, given)
+    symbols = _symbols(given.text)
+    return sorted(symbols) != sorted(_symbols(gold.text)) and symbols in _symbols(question)
 
 
-def _result_of(answer: str) -> str:
-    """The 72 of '48 + 24 = 72' and of 'She sold 72', but not of 'x = 71, x = 72'."""
-    *steps, result = re.split(r"(?<![<>!])=|\\approx|≈", answer)
-    if any(re.search(r", |;|\band\b", step) for step in steps[1:]):
-        return ""
-    result = re.sub(r"\b(?:negative|minus) ", "-", result.strip(), flags=re.I)
-    return re.sub(r"^(?=[^\W\d_]{2})(?:[^\W\d_]|[ ,.':])*[ :](?=[-\d(\\.])", "", result)
+def _symbols(text: str) -> str:
+    text = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{", r"\1/{", text).replace("√", "sqrt").replace("**", "^")
+    return re.sub(r"\\(?:left|right|cdot|times)|[\s\\{}()$*\u00d7]", "", text)
 
 
-def _split_unit(answer: str) -> tuple[str, str]:
-    """Split '72 clips' into the value and the words after it. '2 and 3' is all value."""
-    match = UNIT.search(answer)
-    if match is None or re.match(r"(?:and|or)\b", answer[match.end() :]):
-        return answer, ""
-    return answer[: match.start()], answer[match.end() :]
-
-
-def _same_number(first: re.Match[str], second: re.Match[str]) -> bool:
-    a, b = (Fraction(Decimal(match[1].replace(",", ""))) for match in (first, second))
-    if first[2] == second[2]:
-        return a == b
-    # Data sets write 25% both as 25 and as 0.25.
-    return a == b or (a == 100 * b if first[2] else b == 100 * a)
+with_instruction = lambda row: {"prompt": [*row["prompt"][:-1], row["prompt"][-1] | {"content": f"{row['prompt'][-1]['content']}\n{INSTRUCTION}"}]}  # noqa: E501, E731 # fmt: skip # MOVED

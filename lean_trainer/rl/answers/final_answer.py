@@ -1,15 +1,14 @@
-"""Choosing the final answer out of a text. Every pattern here must take time in proportion to the text's length."""
+"""Choosing the final answer out of a reply. Every pattern here must take time in proportion to the reply's length."""
 
 import re
 from typing import NamedTuple
 
+from lean_trainer.rl.answers.reasoning import reply_after_reasoning
+from lean_trainer.rl.answers.values import DOUBT, HEDGE, MAX_ANSWER, VERDICT, WORD, tidy
+
 MAX_REPLY = 50_000  # characters, after the reasoning
 MAX_MARKS = 100
-MAX_ANSWER = 300  # characters
 
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)")
-# Three letters or more that are neither a LaTeX command nor a function.
-WORD = re.compile(r"(?<![\w\\])(?<!\\begin\{)(?<!\\end\{)(?!(?:sqrt|sin|cos|tan|log|exp)\b)[^\W\d_]{3,}")
 HASHES = re.compile(r"(?<!#)####(?!#)[\s*]*+(?:(?:the )?(?:final )?answer\b(?: is\b)?[\s*:]*+)?(.*)", re.I)
 NO_ANSWER = re.compile(r"#|<[a-z ]*>['\"`]", re.I)  # after '####': more hashes, or the instruction being quoted
 STATED = re.compile(r"\banswer(?: is\b|\**+:)[\s*:]*+(.+?)(?=[.!]\s|!?$)", re.I | re.M)
@@ -18,41 +17,19 @@ STEP = re.compile(
     r"\b(?:step|part|case|method|example|question|problem|day) \d+|^[#* ]*+\d+[.)](?=[ *]++\w)", re.I | re.M
 )
 LABEL = "\0"  # stands where such a label was
+SENTENCE_END = re.compile(r"[.!](?:\s|\Z)|\n")
 
-_DOUBT = r"or|maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also )?be"
-_BOUND = r"not|isn't|either|between|than|at least|at most|wrong"
-HEDGE = re.compile(rf"\b(?:{_DOUBT}|{_BOUND})\b", re.I)
-HEDGE_BEFORE = re.compile(rf"(?:\b(?:{_DOUBT}|{_BOUND})|\d(?:,| and| to) |[<>≠≤≥](?<!answer>))[ ,*$\\(]*\Z", re.I)
+# The text around a marked answer may be anything, unless it takes the answer back.
+HEDGE_BEFORE = re.compile(
+    rf"(?:{HEDGE.pattern}|\b(?:than|twice|half of)|\d(?:,| and| to| [-+*/]) |[<>≠≤≥](?<!answer>))[ ,*$\\(]*\Z", re.I
+)
 HEDGE_AFTER = re.compile(
-    rf"\W*(?:{_DOUBT})\b"  # 'or ...'
-    rf"|.*?\b(?:{_DOUBT}|actually|wait)\W+(?:[a-z']+\W+){{0,2}}\d"  # 'Wait, it is 73'
+    rf"\W*(?:{DOUBT})\b"  # 'or ...'
+    rf"|\W*(?:(?:this|that|which|it|is|was) ){{0,3}}(?:{VERDICT})\b"  # 'That is wrong'
+    rf"|.*?\b(?:{DOUBT}|actually|wait)\W+(?:[a-z']+\W+){{0,2}}\d"  # 'Wait, it is 73'
     r"|[\s,]+[\d.]+(?:[,\n]|\Z)",  # a list of guesses
     re.I | re.S,
 )
-
-# Applied in order, these leave one spelling for each thing.
-SPELLINGS = [
-    (r"</?[a-z_ ]*(?:answer|number|result|value)[a-z_ ]*>|\[[a-z ]*answer[a-z ]*\]", " "),  # placeholders and tags
-    (r"^\s*<([^<>]+)>\s*$", r"\1"),  # <72>
-    (r"(?<=[\w)])\*\*(?=[\d(])", "^"),  # 2**3, which is no bold
-    (r"\\(?:text\w*|mathrm|mbox)\s*\{([^{}]*)\}", r" \1"),
-    (r"\\(?:mathbf|boxed)\s*\{([^{}]*)\}", r"\1"),
-    (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
-    (r"\*\*|`|\\?[$€£¥₹]|(?<!\\)\\[!()\[\]]|°|\^\{?\\circ\}?", ""),  # Markdown, money, math mode, degrees
-    (r"[\u2212\u2013\u2014]", "-"),  # Unicode's minus and dashes
-    (r"(?<=\d)(?:\{,\}| )(?=\d{3}(?!\d))", ","),  # 1 200
-    (r"\s*(?:\\?%|\bper ?cent\b)", "%"),
-    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),  # 2 1/2
-    (r"(?<=[\d})]),? and (?=[-\d\\(])", ", "),
-    (r"(?<=\d) ?(?:thousand|k)\b", r"\\cdot 10^{3}"),
-    (r"(?<=\d) million\b", r"\\cdot 10^{6}"),
-    (r"(?<=\d) billion\b", r"\\cdot 10^{9}"),
-    (r"√(\w+|\([^()]*\))", r"\\sqrt{\1}"),
-    (r"π|(?<![a-z\\])pi\b", r"\\pi "),
-    (r"\u00d7", r"\\times "),
-    (r"\s+", " "),
-    (r"^[ *_\"']+|[ *_\"'.,;]+$|(?<=[A-Za-z]{2})!$", ""),
-]
 
 
 class Mark(NamedTuple):
@@ -64,29 +41,16 @@ class Mark(NamedTuple):
 
 
 def reply_of(text: str) -> str:
-    """What follows the reasoning. Empty if the reasoning never ends, or the rest is too long to read."""
-    for tag in ("think", "thinking", "reasoning"):
-        text = text.rpartition(f"</{tag}>")[2]
-        if f"<{tag}>" in text:
-            return ""
-    if len(text) > MAX_REPLY or len(re.findall(r"####|\\boxed|\\fbox|(?i:answer is)", text)) > MAX_MARKS:
+    """What follows the reasoning, less control tokens such as <|END_RESPONSE|>. Empty if it is too long to read."""
+    reply = reply_after_reasoning(text)
+    if len(reply) > MAX_REPLY or len(re.findall(r"####|\\boxed|\\fbox|(?i:answer is)", reply)) > MAX_MARKS:
         return ""
-    return text.strip()
-
-
-def tidy(answer: str) -> str:
-    """The answer without Markdown, currency signs and end punctuation. Empty if it is too long."""
-    if len(answer) > MAX_ANSWER:
-        return ""
-    for pattern, replacement in SPELLINGS:
-        answer = re.sub(pattern, replacement, answer)
-    return answer
+    return re.sub(r"<\|\w+\|>", "", reply).strip()
 
 
 def hash_marks(reply: str, *, in_words: bool = False) -> list[Mark]:
     """The '####' lines that give an answer, as opposed to a Markdown heading or a placeholder."""
-    last_digit = len(reply) - found.end() if (found := re.search(r"\d", reply[::-1])) else -1
-    last_box = reply.rfind("\\boxed")
+    last_digit, last_box = _after_last_digit(reply) - 1, reply.rfind("\\boxed")
     marks = []
     for match in HASHES.finditer(reply):
         if NO_ANSWER.match(match[1]):
@@ -112,38 +76,32 @@ def marked_answers(reply: str, *, in_words: bool = False) -> list[str]:
     chosen = [marks.pop()]
     while marks and len(WORD.findall(reply[marks[-1].end : chosen[0].start])) <= 1:
         chosen.insert(0, marks.pop())
-    if _is_hedged(reply, chosen[0].start, chosen[-1].end):
+    start, end = chosen[0].start, chosen[-1].end
+    if HEDGE_BEFORE.search(reply[max(start - 30, 0) : start]) or HEDGE_AFTER.match(reply[end : end + 80]):
         return [""]
     return list(dict.fromkeys(mark.answer for mark in chosen))
 
 
-def last_number(reply: str) -> str:
-    """The last number, whole: the 4 of 3/4 or of 2^4 is no answer, and nor is the 2 of 'Step 2'."""
-    reply = STEP.sub(LABEL, reply).replace("\u2212", "-").replace("-$", "-")
-    numbers = list(NUMBER.finditer(reply))
-    if not numbers:
+def last_statement(reply: str) -> str:
+    """The last sentence with a number in it, for a reply that marks no answer. The 2 of 'Step 2' is no such number."""
+    reply = STEP.sub(LABEL, reply)
+    position = _after_last_digit(reply)
+    before, after = reply[max(position - MAX_ANSWER // 2, 0) : position], reply[position:]
+    rest = re.split(rf"{SENTENCE_END.pattern}| \((?=[a-z])", after, maxsplit=1)[0]
+    if _goes_on(after) or HEDGE_AFTER.match(after[len(rest) :][:80]):
         return ""
-    start, end = numbers[-1].span()
-    if _goes_on(reply[end:]):
-        return ""
-    attached = re.split(r"[\s=]", reply[max(start - MAX_ANSWER, 0) : start])[-1]
-    if re.search(r"[/^{√]|\d:", attached):
-        start -= len(attached)
-    if _is_hedged(reply, start, end):
-        return ""
-    # Keep the next word, which may change the number, as in '72 million'.
-    rest = re.match(r"[^\s,.!?;:)<]*(?:(?: a)? [a-z]{2,})?", reply[end : end + 40], re.I)
-    return tidy(reply[start:end] + (rest[0] if rest else ""))
+    return tidy(SENTENCE_END.split(before)[-1] + rest)
+
+
+def _after_last_digit(reply: str) -> int:
+    found = re.search(r"\d", reply[::-1])
+    return len(reply) - found.start() if found else 0
 
 
 def _goes_on(rest: str) -> bool:
     """Whether the working went on after the number's sentence, as in a text that was cut off."""
-    later = re.split(r"[.!?]\s|\n", rest, maxsplit=1)[1:]
+    later = SENTENCE_END.split(rest, maxsplit=1)[1:]
     return bool(later) and (LABEL in later[0] or bool(re.search(r"[^\W\d_]{2}[ ,:]*+\Z", later[0][-20:])))
-
-
-def _is_hedged(reply: str, start: int, end: int) -> bool:
-    return bool(HEDGE_BEFORE.search(reply[max(start - 30, 0) : start]) or HEDGE_AFTER.match(reply[end : end + 80]))
 
 
 def _boxes(reply: str) -> list[Mark]:

@@ -78,7 +78,7 @@ os.register_at_fork(after_in_child=WORKER.reset)  # A forked child must not shar
 
 @functools.lru_cache(maxsize=4096)
 def equivalent(gold: str, answer: str) -> bool:
-    """Whether two LaTeX formulas are equal. False if one can't be read, or the comparison runs out of time."""
+    """Whether a LaTeX formula is the gold, worked out. False if one can't be read, or the comparison takes too long."""
     return WORKER.compare(gold, answer)
 
 
@@ -131,16 +131,32 @@ def _verify(gold: str, answer: str) -> bool:
     def read(text: str) -> Any:
         # Not math_verify.parse, which would search the text again and settle for a part of it.
         text = re.sub(r"(?<![_^]\d)(?<=[\d)])\((?=\d)", r"\\cdot(", text)  # latex2sympy takes 2(3) for 2 + 3
-        return latex2sympy(text, normalization_config=NormalizationConfig(malformed_operators=True, nits=True))
+        formula = latex2sympy(text, normalization_config=NormalizationConfig(malformed_operators=True, nits=True))
+        return formula.as_immutable() if formula.is_Matrix else formula
 
     expected, given = read(gold), read(answer)
     if not verify(expected, given, timeout_seconds=None):
+        return False
+    if _has_work_left(given) and (given.atoms() != expected.atoms() or _size(given) > _size(expected)):
         return False
     if expected != given and all(getattr(value, "is_number", False) for value in (expected, given)):
         # math-verify rounds to six decimals, which makes all tiny numbers equal.
         expected, given = expected.doit().evalf(), given.doit().evalf()
         return bool(abs(expected - given) <= 1e-5 * abs(expected) + 1e-100)
     return True
+
+
+def _has_work_left(formula: Any) -> bool:
+    """Whether some part gets shorter when it is worked out, as 2x + 3x and the 2 + 3 of sqrt(2 + 3) do."""
+    return _size(formula) > _size(formula.doit()) or any(map(_has_work_left, formula.args))
+
+
+def _size(formula: Any) -> int:
+    """Counts numbers, names and functions, but not the 1 and -1 with which sympy writes signs and divisions."""
+    if not formula.args:
+        return 2 if formula.is_Rational and formula.q > 1 else 1
+    parts = [part for part in formula.args if not (part in (1, -1) and (formula.is_Mul or formula.is_Pow))]
+    return sum(map(_size, parts)) + bool(formula.is_Function)
 
 
 if __name__ == "__main__":

@@ -22,5 +22,7 @@ def reply_after_reasoning(text: str) -> str:
     A sampled text has a `prefix`, the end of its prompt, which tells whether the chat template opened the reasoning.
     """
     opened = OPENED_BY_PROMPT.search(getattr(text, "prefix", ""))
-    reply = CLOSING.split(opened[0] + text if opened else text)[-1]
-    return "" if OPENING.search(reply) else reply
+    *reasoning, reply = CLOSING.split(opened[0] + text if opened else text)
+    if OPENING.search(reply):
+        return ""
+    return reply.lstrip() if reasoning else reply
