@@ -266,6 +266,8 @@ def test_a_loss_function_can_ask_whether_its_rows_have_a_column():
 
     def loss(logprobs, tokens):
         seen.append([name in tokens for name in ("source", "sometimes", "never")])
+        more = tokens.with_column("old", logprobs)
+        assert more["old"] is logprobs and "old" in more and list(more) == [*tokens, "old"]
         return -logprobs
 
     rows = [row | {"source": "text"} for row in ROWS]

@@ -21,7 +21,7 @@ from lean_trainer.models.loading import text_tokenizer
 from lean_trainer.models.merging import merged_config, merged_tensors, require_mergeable, stored_names
 from lean_trainer.models.source import BASE_RECORD, base_record, processor_files, source_folder, unloaded_tensors
 from lean_trainer.models.stop_tokens import generation_config
-from lean_trainer.models.structure import fp32_names, is_peft, is_transformers, without_peft
+from lean_trainer.models.structure import fp32_names, is_peft, is_transformers, set_config_dtype, without_peft
 from lean_trainer.runtime.private import to_stored_form
 from lean_trainer.strategies import Strategy
 
@@ -147,10 +147,8 @@ def _index(folder: Staging, files: Mapping[str, str], stem: str) -> None:
 
 def _write_config(model: Any, path: Path, dtype: torch.dtype) -> None:
     plain, config = without_peft(model), merged_config(model)
-    config.architectures, config.dtype = [type(plain).__name__], dtype
-    for name in config.sub_configs:
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
-            part.dtype = dtype
+    config.architectures = [type(plain).__name__]
+    set_config_dtype(config, dtype)
     if plain.is_remote_code():
         from transformers.dynamic_module_utils import custom_object_save
 

@@ -203,7 +203,8 @@ def _model(name: Name, *, trust_remote_code: bool, quantization: Any, device: to
             trust_remote_code=trust_remote_code,
             **options | changes,
         )
-    model._weight_conversions = [c for c in model._weight_conversions if COMPILED_PREFIX not in c.source_patterns]
+    if hasattr(model, "_weight_conversions"):
+        model._weight_conversions = [c for c in model._weight_conversions if COMPILED_PREFIX not in c.source_patterns]
     _require_all_weights(model, report)
     model.hub_revision = _cached_commit(name, options["revision"])  # for the export, and for an adapter
     if non_text_parameters(model):

@@ -112,6 +112,13 @@ def own_config(model: nn.Module) -> None:
             module.config = copy.deepcopy(config, copies)
 
 
+def set_config_dtype(config: Any, dtype: torch.dtype | None) -> None:
+    config.dtype = dtype
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+            set_config_dtype(part, dtype)
+
+
 def has_dropout(model: nn.Module) -> bool:
     """Look at dropout layers, and at the rates that modules keep for `functional.dropout`."""
     return any(
@@ -158,10 +165,12 @@ def fp32_names(model: nn.Module, dtype: torch.dtype) -> frozenset[str]:
         return frozenset()
     known = vars(plain).setdefault("fp32_names_by_dtype", {})
     if dtype not in known:
+        config = copy.deepcopy(plain.config)
+        set_config_dtype(config, None)
         # Some are listed by the model's class. Others are just created in fp32, which only building the model shows.
         try:
             with torch.device("meta"), _DefaultDtype(dtype):
-                built = type(plain)(copy.deepcopy(plain.config)).state_dict()
+                built = type(plain)(config).state_dict()
         except TypeError:  # a subclass whose constructor takes more than a config
             built = {name: torch.empty(0, dtype=dtype) for name in plain.state_dict()}
         patterns = [pattern.replace("*", ".*") for pattern in plain._get_dtype_plan(dtype)]

@@ -1,5 +1,6 @@
 """A tokenised row: its real tokens, targets and documents for a decoder, and its columns for a loss function."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -139,17 +140,26 @@ class Tokens(Mapping[str, Tensor]):
     ) -> None:
         self._rows, self._indices, self._lengths, self._scores = rows, indices, lengths, scores
         self.num_rows = len(rows)  # in the whole call: the size of a buffer that `row_index` indexes
+        self._added: dict[str, Tensor] = {}
+
+    def with_column(self, column: str, values: Tensor) -> "Tokens":
+        """A copy in which `column` is `values`: one for each target, on the device."""
+        tokens = copy.copy(self)
+        tokens._added = self._added | {column: values}
+        return tokens
 
     def __contains__(self, column: object) -> bool:
-        return all(column in self._rows[index] for index in self._indices)
+        return column in self._added or all(column in self._rows[index] for index in self._indices)
 
     def __iter__(self) -> Iterator[str]:
-        return (column for column in self._rows[self._indices[0]] if column in self)
+        return (column for column in {**self._rows[self._indices[0]], **self._added} if column in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, column: str) -> Tensor:
+        if column in self._added:
+            return self._added[column]
         pieces = []
         for index, length in zip(self._indices, self._lengths, strict=True):
             if column not in self._rows[index]:
