@@ -38,7 +38,7 @@ class RewardModel:
         self._longest = min(positions or self.tokenizer.model_max_length, self.tokenizer.model_max_length)
         self._has_warned = False
 
-    def check(self, row: Mapping[str, Any]) -> None:
+    def check_row(self, row: Mapping[str, Any]) -> None:
         prompt = row.get("prompt")
         if prompt and (length := len(self._inputs(prompt, "")["input_ids"])) >= self._longest:
             raise UsageError(

@@ -56,7 +56,7 @@ def _check(row: Mapping[str, Any]) -> None:
 
 
 # GRPOTrainer calls these on the rows before the first step.
-answer_reward.check = format_reward.check = _check  # type: ignore[attr-defined]
+answer_reward.check_row = format_reward.check_row = _check  # type: ignore[attr-defined]
 
 
 def _reply(completion: str | list[dict[str, Any]]) -> str:
