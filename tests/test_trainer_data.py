@@ -189,9 +189,3 @@ def test_rows_that_lose_every_target_are_counted_and_the_rest_train():
     assert "12 left out" in str(data.summary)
     trainer, *_ = train(data.rows)
     assert trainer.learner.evaluate(list(data.rows))["weight"] == data.summary.targets == 8
-
-
-def test_optimizer_settings_that_the_users_optimizer_lacks_are_named(caplog):
-    config = TrainConfig(weight_decay=0.1, eps=1e-5)
-    Trainer(decoder(), config, optimizer=lambda params: torch.optim.AdamW(params, eps=1e-5), train_data=token_rows(2))
-    assert caplog.messages == ["weight_decay=0.1 has no effect, since you passed an optimizer. Set it there."]

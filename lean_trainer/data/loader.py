@@ -133,7 +133,9 @@ class Loader:
         """A hash of what a stream is read from, if that is known. Its `fingerprint` covers only its first rows."""
         if self.length is not None:
             return None
-        source = getattr(self._data, "source", self._data)  # the texts behind `text_blocks`
+        source = self._data
+        if hasattr(source, "rows_from"):  # `text_blocks`, whose texts are its source
+            source = getattr(source, "source", None)
         if is_arrow(source):
             return hash_arrow(source)
         if isinstance(source, list | tuple):
