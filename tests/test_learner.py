@@ -229,7 +229,6 @@ def test_muon_with_adamw_steps_clips_schedules_and_resumes(layout, tmp_path):
         assert_close(resumed, unbroken, 0)
         # Muon orthogonalises in bf16, so one flipped rounding moves a matrix's update by about a hundredth.
         errors = [(unbroken[name] - p).norm() / (p - start[name]).norm() for name, p in weights(model).items()]
-        print("ERR", max(errors))
         assert max(errors) < 0.05
 
 
