@@ -5,8 +5,8 @@ import pytest
 from helpers import decoder
 from test_data_tokens import PLAIN, TOOLS, assistant, make_tokenizer, user
 
-from lean_trainer.data import BadRow, PreferenceEncoder, show_row, tokenize_preferences
-from lean_trainer.errors import UsageError
+from lean_trainer import UsageError
+from lean_trainer.data import show_row, tokenize_preferences
 
 SYSTEM = {"role": "system", "content": "S"}
 CONTEXT = [SYSTEM, user("a"), assistant("b"), user("Q")]
@@ -14,7 +14,7 @@ CONTEXT = [SYSTEM, user("a"), assistant("b"), user("Q")]
 
 def sides(row, tokenizer):
     """Each side as text, with its targets marked."""
-    columns, _ = PreferenceEncoder(tokenizer, max_length=999).encode(row)
+    [columns] = tokenize_preferences([row], tokenizer).rows
     return re.fullmatch("Chosen:\n(.*)\nRejected:\n(.*)", show_row(columns, tokenizer), re.DOTALL).groups()
 
 
@@ -84,8 +84,7 @@ def test_rows_that_cannot_be_used_are_named():
         "  1 (first: row 4): the two sides are the same within the first 10 tokens (--max-length)",
         "  1 (first: row 5): the two sides differ before the assistant's reply, so they answer different prompts",
     ]
-    with pytest.raises(BadRow, match="rejected side is missing"):
-        PreferenceEncoder(make_tokenizer(), max_length=10).encode(rows[1])
+    assert result.summary.unusable == 4
     with pytest.raises(UsageError, match="chosen=THEIRS"):
         tokenize_preferences([{"good": "a", "bad": "b"}], make_tokenizer(), max_length=10)
 

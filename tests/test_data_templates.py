@@ -14,24 +14,20 @@ import pytest
 from helpers import decoder
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_data_tokens import PLAIN, TOOLS, assistant, make_tokenizer, shown, targets, user
+from test_data_tokens import PLAIN, TOOLS, assistant, make_tokenizer, user
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from lean_trainer import UsageError
 from lean_trainer.data import (
-    BadRow,
-    PreferenceEncoder,
     encode_prompt,
     prompt_rows,
     read_rows,
     show_row,
     tokenize_pairs,
+    tokenize_preferences,
     tokenize_rows,
 )
-from lean_trainer.data.chat import TargetEncoder
-from lean_trainer.data.keys import Row
-from lean_trainer.data.shapes import read_shape
-from lean_trainer.private.transformers import compiled_chat_template
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 CONTROLS = ("<s>", "</s>", "<turn>", "<end>")
@@ -72,7 +68,7 @@ class Style:
     arguments: str  # the form that tool calls must have
 
     def tokenizer(self):
-        thinks = {"none": "false", "last": "loop.last", "all": "true"}[self.reasoning]
+        thinks = {"last": "loop.last", "all": "true"}[self.reasoning]
         arguments = "call.function.arguments | tojson" if self.arguments == "object" else "'' + call.function.arguments"
         template = (
             f"{self.opening}{{{{ tools | tojson if tools }}}}{{% for m in messages %}}"
@@ -99,11 +95,10 @@ class Style:
         needs_bos = self.adds.startswith("<s>") and not text.startswith("<s>")
         return [tokenizer.bos_token_id] * needs_bos + tokenizer(text, add_special_tokens=False).input_ids
 
-    def target(self, turn, is_last):
-        thinks = "reasoning_content" in turn and (self.reasoning == "all" or (self.reasoning == "last" and is_last))
+    def target(self, turn):
         calls = (call["function"] for call in turn.get("tool_calls", ()))
         return (
-            (f"({turn['reasoning_content']})" if thinks else "")
+            (f"({turn['reasoning_content']})" if "reasoning_content" in turn else "")
             + (turn["content"].strip() if self.trims else turn["content"])
             + "".join(call["name"] + json.dumps(call["arguments"], ensure_ascii=False) for call in calls)
             + self.ending
@@ -119,7 +114,7 @@ styles = st.builds(
     ending=st.sampled_from(["<end>", "</s>", "<end></s>", "\n<|done|>", " [END]</s>", "<end> over"]),
     separator=st.sampled_from(["", "\n"]),
     trims=st.booleans(),
-    reasoning=st.sampled_from(["none", "last", "all"]),
+    reasoning=st.sampled_from(["last", "all"]),
     arguments=st.sampled_from(["object", "string"]),
 )
 WORDS = ("a", "ab", " ", "\n", "é", "assistant", "user", "7", '"', "{{ x }}")
@@ -135,7 +130,7 @@ def chats(draw, words=WORDS):
     messages = [{"role": "system", "content": draw(text)}] if draw(st.booleans()) else []
     for _ in range(draw(st.sampled_from([1, 1, 2, 3, 14]))):
         messages.append(user(draw(text)))
-        thought = {"reasoning_content": draw(text)} if draw(st.integers(0, 3)) == 0 else {}
+        thought = {"reasoning_content": "So " + draw(text)} if draw(st.integers(0, 3)) == 0 else {}
         if draw(st.integers(0, 4)) == 0:
             call = {"type": "function", "function": {"name": "find", "arguments": {"word": draw(text)}}}
             messages += [assistant("", tool_calls=[call], **thought), {"role": "tool", "content": draw(text)}]
@@ -143,9 +138,9 @@ def chats(draw, words=WORDS):
     return messages
 
 
-def encode(tokenizer, values):
-    row = Row(values)
-    return TargetEncoder(tokenizer).encode(read_shape(row, needs_reply=True), row)
+def encode(tokenizer, row):
+    [tokens] = tokenize_rows([row], tokenizer).rows
+    return tokens["input_ids"], tokens["labels"]
 
 
 def runs(tokenizer, labels):
@@ -157,54 +152,60 @@ def as_text(tokenizer, ids):
     return tokenizer.backend_tokenizer.decoder.decode(tokenizer.convert_ids_to_tokens(ids))
 
 
-def expected_targets(style, messages):
-    return [style.target(turn, turn is messages[-1]) for turn in messages if turn["role"] == "assistant"]
+def expected_rows(style, messages):
+    """Each row's turns and targets. A reply whose reasoning the history drops ends a row of its own."""
+    replies = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
+    alone = [index for index in replies[:-1] if style.reasoning == "last" and "reasoning_content" in messages[index]]
+    rows = [(messages[: index + 1], [style.target(messages[index])]) for index in alone]
+    return [*rows, (messages, [style.target(messages[index]) for index in replies if index not in alone])]
 
 
-@seeded(150)
-@given(styles, chats())
-def test_ids_are_the_templates_and_targets_are_the_replies(style, messages):
+@seeded(50)
+@given(styles, st.lists(chats(), min_size=3, max_size=3))
+def test_ids_are_the_templates_and_targets_are_the_replies(style, conversations):
     tokenizer = style.tokenizer()
-    ids, labels = encode(tokenizer, {"messages": messages})
-    assert ids == style.ids(tokenizer, style.text(tokenizer, messages))
-    assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
-    assert runs(tokenizer, labels) == expected_targets(style, messages)
-    prompt = style.text(tokenizer, messages[:-1], add_generation_prompt=True)
-    assert encode_prompt(tokenizer, messages[:-1]) == style.ids(tokenizer, prompt)
+    rows = tokenize_rows([{"messages": messages} for messages in conversations], tokenizer).rows
+    expected = [row for messages in conversations for row in expected_rows(style, messages)]
+    for row, (messages, replies) in zip(rows, expected, strict=True):
+        assert row["input_ids"] == style.ids(tokenizer, style.text(tokenizer, messages))
+        assert all(label in (token, -100) for token, label in zip(row["input_ids"], row["labels"], strict=True))
+        assert runs(tokenizer, row["labels"]) == replies
+        prompt = style.text(tokenizer, messages[:-1], add_generation_prompt=True)
+        assert encode_prompt(tokenizer, messages[:-1]) == style.ids(tokenizer, prompt)
 
 
-@seeded(80)
-@given(styles, chats((*WORDS[:4], "<end>", "</s>", "<turn>")))
-def test_control_text_in_a_message_stays_text(style, messages):
+@seeded(40)
+@given(styles, st.lists(chats((*WORDS[:4], "<end>", "</s>", "<turn>")), min_size=2, max_size=2))
+def test_control_text_in_a_message_stays_text(style, conversations):
     style.header = "<turn>ROLE\n"
     style.ending = style.ending if "<end>" in style.ending else "<end>"
     tokenizer = style.tokenizer()
-    harmless = json.loads(re.sub("<end>|</s>|<turn>", "x", json.dumps(messages)))
 
     def controls(ids):
         return [token for token in tokenizer.convert_ids_to_tokens(ids) if token in CONTROLS]
 
-    ids, labels = encode(tokenizer, {"messages": messages})
-    assert controls(ids) == controls(style.ids(tokenizer, style.text(tokenizer, harmless)))
-    assert as_text(tokenizer, ids).endswith(style.text(tokenizer, messages))
-    assert runs(tokenizer, labels) == expected_targets(style, messages)
-    prompt = style.text(tokenizer, harmless[:-1], add_generation_prompt=True)
-    assert controls(encode_prompt(tokenizer, messages[:-1])) == controls(style.ids(tokenizer, prompt))
+    rows = tokenize_rows([{"messages": messages} for messages in conversations], tokenizer).rows
+    expected = [row for messages in conversations for row in expected_rows(style, messages)]
+    for row, (messages, replies) in zip(rows, expected, strict=True):
+        harmless = json.loads(re.sub("<end>|</s>|<turn>", "x", json.dumps(messages)))
+        assert controls(row["input_ids"]) == controls(style.ids(tokenizer, style.text(tokenizer, harmless)))
+        assert as_text(tokenizer, row["input_ids"]).endswith(style.text(tokenizer, messages))
+        assert runs(tokenizer, row["labels"]) == replies
+        prompt = style.text(tokenizer, harmless[:-1], add_generation_prompt=True)
+        assert controls(encode_prompt(tokenizer, messages[:-1])) == controls(style.ids(tokenizer, prompt))
 
 
 @seeded(40)
 @given(styles, chats(), texts(WORDS))
 def test_only_the_last_reply_of_a_pair_is_a_target(style, messages, other):
     tokenizer, (*prompt, reply), rejected = style.tokenizer(), messages, assistant("no " + other)
-    columns, _ = PreferenceEncoder(tokenizer, max_length=99_999).encode(
-        {"prompt": prompt, "chosen": [reply], "rejected": [rejected]}
-    )
-    assert (columns["chosen_input_ids"], columns["chosen_labels"]) == encode(
+    [pair] = tokenize_preferences([{"prompt": prompt, "chosen": [reply], "rejected": [rejected]}], tokenizer).rows
+    assert (pair["chosen_input_ids"], pair["chosen_labels"]) == encode(
         tokenizer, {"prompt": prompt, "completion": [reply]}
     )
-    assert columns["chosen_input_ids"] == style.ids(tokenizer, style.text(tokenizer, messages))
-    assert runs(tokenizer, columns["chosen_labels"]) == [style.target(reply, True)]
-    assert runs(tokenizer, columns["rejected_labels"]) == [style.target(rejected, True)]
+    assert pair["chosen_input_ids"] == style.ids(tokenizer, style.text(tokenizer, messages))
+    assert runs(tokenizer, pair["chosen_labels"]) == [style.target(reply)]
+    assert runs(tokenizer, pair["rejected_labels"]) == [style.target(rejected)]
 
 
 def tool_row(name, arguments, reply="done"):
@@ -282,13 +283,13 @@ def test_grpo_samples_from_a_datasets_prompts_as_written():
 
 @pytest.mark.parametrize("adds", [*ADDS, "$A </s> <s>"])
 @pytest.mark.parametrize("target", ["bc", "bc</s>", "bcdefgh"])
-def test_a_target_keeps_the_tokenizers_whole_ending_when_cut(adds, target):
+def test_a_cut_source_keeps_the_tokenizers_ending_and_a_cut_target_gets_none(adds, target):
     tokenizer = make_tokenizer(adds=adds)
     before, after = (part.split() for part in adds.split("$A"))
     [row] = tokenize_pairs([{"source": "abcdefgh", "target": target}], tokenizer, max_length=5).rows
-    for name, text, ending in ("input_ids", "abcdefgh", after), ("labels", target, after or ["</s>"]):
-        body = [*before, *text.removesuffix("</s>")][: 5 - len(ending)]
-        assert tokenizer.convert_ids_to_tokens(row[name]) == body + ending
+    assert tokenizer.convert_ids_to_tokens(row["input_ids"]) == [*before, *"abcdefgh"][: 5 - len(after)] + after
+    whole = [*before, *target.removesuffix("</s>"), *(after or ["</s>"])]
+    assert tokenizer.convert_ids_to_tokens(row["labels"]) == whole[:5]
 
 
 def test_rows_that_are_already_rendered_keep_their_control_tokens():
@@ -313,24 +314,17 @@ def test_a_tools_output_cannot_close_its_own_tag():
     assert ids.count(tokenizer.convert_tokens_to_ids("</result>")) == 1
 
 
-def test_a_template_that_reads_the_text_is_still_obeyed():
-    template = PLAIN.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
-    rows = [{"prompt": "Q", "completion": text} for text in ("A", "<think>R</think>B")]
-    result = tokenize_rows(rows, make_tokenizer(template), max_length=99)
-    assert [runs(make_tokenizer(), labels) for labels in result.rows["labels"]] == [["A<end>"], ["B<end>"]]
-    assert re.search(r"1 kept \(first: row 1\): .*drops a reply's reasoning .*--chat-template", str(result.summary))
-
-
-def test_transformers_compiles_a_template_in_its_sandbox():
-    assert compiled_chat_template("{{ x | tojson }}").render(x="<é>") == '"<é>"'
-    with pytest.raises(jinja2.exceptions.SecurityError):
-        compiled_chat_template("{{ x.append(1) }}").render(x=[])
+def test_a_template_that_changes_the_text_is_still_obeyed():
+    template = PLAIN.replace("{{ m.content }}", "{{ m.content.replace('--', '-') }}")
+    result = tokenize_rows([{"prompt": "Q", "completion": text} for text in ("A", "B--C")], make_tokenizer(template))
+    assert [runs(make_tokenizer(), labels) for labels in result.rows["labels"]] == [["A<end>"], ["B-C<end>"]]
+    assert "1 kept (first: row 1): the chat template changes the text" in str(result.summary)
 
 
 @pytest.mark.parametrize("header", ["<turn>ROLE\n", "<turn>NUMBER ROLE\n"])
 @pytest.mark.parametrize("extra", [{}, {"reasoning_content": "R"}])
 def test_work_is_linear_in_turns(header, extra, monkeypatch):
-    style = Style("bytes", "$A", "", header, "<end>", "\n", False, "last", "object")
+    style = Style("bytes", "$A", "", header, "<end>", "\n", False, "all", "object")
     tokenizer, rendered = style.tokenizer(), []
     render = tokenizer.apply_chat_template
 
@@ -343,10 +337,11 @@ def test_work_is_linear_in_turns(header, extra, monkeypatch):
         rendered.append(0)
         messages = [turn for n in range(exchanges) for turn in (user(f"Q{n}"), assistant(f"A{n}", **extra))]
         if extra and "NUMBER" in header and exchanges > 100:  # no excerpt is rendered as it is in the whole chat
-            with pytest.raises(BadRow, match="may have 100 replies"):
+            with pytest.raises(UsageError, match="may have 100 replies"):
                 encode(tokenizer, {"messages": messages})
         else:
-            assert runs(tokenizer, encode(tokenizer, {"messages": messages})[1]) == expected_targets(style, messages)
+            [(_, replies)] = expected_rows(style, messages)
+            assert runs(tokenizer, encode(tokenizer, {"messages": messages})[1]) == replies
     assert rendered[1] < 4.5 * rendered[0]
 
 
@@ -376,19 +371,11 @@ def test_a_gpt_oss_tool_call_with_thinking():
     row["tools"][0]["function"]["description"] = "Finds."
     row["messages"][1]["thinking"] = "Hm."
     call = ' to=functions.find<|channel|>commentary json<|message|>{"word": "a"}<|call|>'
-    assert targets(row, published("gptoss")) == [call, "<|channel|>final<|message|>done<|return|>"]
-    row["messages"] = row["messages"][:2]
-    assert targets(row, published("gptoss")) == [f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{call}"]
-
-
-@pytest.mark.parametrize(("name", "kept"), [("qwen3", ["R2"]), ("deepseek_r1_distill", [])])
-def test_dropped_reasoning_is_counted(name, kept):
-    messages = [user("Q"), assistant("<think>R1</think>A"), user("Q"), assistant("<think>R2</think>B")]
-    tokenizer = published(name)
-    assert re.findall(r"R\d", shown({"messages": messages}, tokenizer)) == kept
-    assert "drops a reply's reasoning" in str(
-        tokenize_rows([{"messages": messages}], tokenizer, max_length=999).summary
-    )
+    tokenizer = published("gptoss")
+    assert [runs(tokenizer, labels) for labels in tokenize_rows([row], tokenizer).rows["labels"]] == [
+        [f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{call}"],
+        ["<|channel|>final<|message|>done<|return|>"],
+    ]
 
 
 @pytest.mark.slow
@@ -409,3 +396,17 @@ def test_published_templates(name):
         found = runs(tokenizer, labels)
         assert [re.findall(r"(?:Ask|Say)\d+", run) for run in found] == [[f"Say{n}"] for n in range(exchanges)]
         assert all(run.partition("!")[2].strip() for run in found)  # each has an ending
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_templates_teach_each_reply_with_its_reasoning(name):
+    tokenizer = published(name)
+    messages = [turn for n in range(2) for turn in (user(f"Ask{n}?"), assistant(f"<think>Hm{n}</think>Say{n}!"))]
+    result = tokenize_rows([{"messages": [{"role": "system", "content": "Rule9"}, *messages]}], tokenizer)
+    found = [re.findall(r"(?:Hm|Say)\d", run) for labels in result.rows["labels"] for run in runs(tokenizer, labels)]
+    if "thinking is off" in str(result.summary):
+        assert found == [["Say0"], ["Say1"]]
+    else:
+        assert found == [["Hm0", "Say0"], ["Hm1", "Say1"]]
+    assert all("Rule9" in tokenizer.decode(ids) for ids in result.rows["input_ids"])

@@ -7,10 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from lean_trainer import UsageError
 from lean_trainer.data import encode_prompt, show_row, text_blocks, tokenize_pairs, tokenize_rows
-from lean_trainer.data.chat import TargetEncoder
 from lean_trainer.data.loader import Cursor, Loader
-from lean_trainer.errors import UsageError
 
 PROMPT = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\nBODY<end>\n{% endfor %}"
@@ -23,7 +22,7 @@ TOOLS = "{{ tools | tojson }}" + PLAIN.replace(
 # The system text moves to the last user's turn, and there is no generation prompt.
 BRACKETS = (
     "{{ bos_token }}{% for m in messages[1:] %}{% if m.role == 'user' %}"
-    "[INST]{{ messages[0].content if loop.last }}{{ m.content }}[/INST]"
+    "[INST]{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}[/INST]"
     "{% else %}{{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
 )
 
@@ -133,7 +132,7 @@ def test_tool_calls_are_targets_and_their_results_are_not(call):
     assert targets(row, make_tokenizer(TOOLS)) == ['{"name": "add", "arguments": {"x": 1}}<end>', "2<end>"]
     assert shown(row, make_tokenizer(TOOLS)).startswith('[{"type": "function", "function": {"name": "add"}}]')
     with pytest.raises(UsageError, match="doesn't render tool calls"):
-        shown(row, make_tokenizer(PLAIN))
+        shown({"messages": messages}, make_tokenizer(PLAIN))
 
 
 def test_a_tool_result_inside_the_assistants_turn_is_not_a_target():
@@ -185,6 +184,7 @@ def test_summary_counts_rows_cut_and_left_out():
         "  1 (first: row 14): there is no assistant's reply to learn",
         "  1 (first: row 15): a value is missing",
     ]
+    assert (result.summary.rows_read, result.summary.unusable) == (16, 2)  # the others are past the user's own limit
 
 
 @pytest.mark.parametrize(
@@ -203,18 +203,18 @@ def test_data_without_targets_is_refused(rows, cause):
 
 
 def test_ranks_tokenise_once_between_them(monkeypatch):
-    context, encode = multiprocessing.get_context("fork"), TargetEncoder.encode
-    calls = context.Value("i", 0)
+    context, tokenizer = multiprocessing.get_context("fork"), make_tokenizer()
+    calls, render = context.Value("i", 0), tokenizer.apply_chat_template
 
-    def counted(self, *arguments):
+    def counted(messages, **options):
         with calls.get_lock():
-            calls.value += 1
-        return encode(self, *arguments)
+            calls.value += len(messages) == 2 and messages[1].get("name") == "counted"
+        return render(messages, **options)
 
     def tokenize():
-        return tokenize_rows([{"text": "ab"}] * 200, make_tokenizer(), max_length=9)
+        return tokenize_rows([{"messages": [user("Q"), assistant("A", name="counted")]}] * 200, tokenizer)
 
-    monkeypatch.setattr(TargetEncoder, "encode", counted)
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counted)
     ranks = [context.Process(target=tokenize) for _ in range(3)]
     for rank in ranks:
         rank.start()
@@ -233,11 +233,11 @@ def test_the_cache_follows_rows_tokenizer_and_length():
 
 
 @pytest.mark.parametrize("adds", ["$A", "$A </s>"])
-def test_pairs_end_in_one_eos_even_when_cut(adds):
+def test_targets_end_in_one_eos_unless_they_are_cut(adds):
     tokenizer = make_tokenizer(adds=adds)
     rows = [{"source": "a", "target": "b"}, {"source": "a", "target": "bcdefg"}, {"source": "a", "target": ""}]
     result = tokenize_pairs(rows, tokenizer, max_length=4)
-    assert [tokenizer.decode(row["labels"]) for row in result.rows] == ["b</s>", "bcd</s>"]
+    assert [tokenizer.decode(row["labels"]) for row in result.rows] == ["b</s>", "bcde"]
     assert (result.summary.targets, result.summary.cut, sum(result.summary.left_out.values())) == (6, 1, 1)
     assert result.rows[0]["attention_mask"] == [1] * len(tokenizer("a").input_ids)
     assert show_row(result.rows[0], tokenizer).endswith("\n⟦b</s>⟧")
@@ -254,15 +254,27 @@ def test_blocks_join_texts_with_eos():
     def blocks(length):
         return [tokenizer.decode(block["input_ids"]) for block in text_blocks(TEXTS, tokenizer, length=length)]
 
-    assert blocks(6) == ["abcdef", "ghij</s>k", "</s>lmno</s>", "pqrstu"]
+    assert blocks(6) == ["abcdef", "ghij</s>k", "</s>lmno</s>", "pqrstu"]  # no position predicts the last EOS
     assert blocks(99) == ["abcdefghij</s>k</s>lmno</s>pqrstu</s>"]
     with pytest.raises(UsageError, match="only 'body'"):
         list(text_blocks([{"body": "a"}], tokenizer, length=4))
 
 
+PIECES = [{"text": text, "continues": text != "fg"} for text in ("ab\n", "\n", " cde", "fg")]
+
+
+def test_the_pieces_of_a_text_file_are_one_document():
+    tokenizer = make_tokenizer(adds="<s> $A")
+    blocks = [tokenizer.decode(block["input_ids"]) for block in text_blocks(PIECES * 2, tokenizer, length=5)]
+    assert "".join(blocks) == "<s>ab\n\n cdefg</s>" * 2
+    rows = tokenize_rows(PIECES, tokenizer).rows
+    assert tokenizer.decode([label for labels in rows["labels"] for label in labels[1:]]) == "ab\n\n cdefg</s>"
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_blocks_resume_exactly_from_every_step(workers):
-    stream = text_blocks(datasets.Dataset.from_list(TEXTS).to_iterable_dataset(), make_tokenizer(), length=3)
+    tokenizer = make_tokenizer(adds="<s> $A")
+    stream = text_blocks(datasets.Dataset.from_list(PIECES + TEXTS).to_iterable_dataset(), tokenizer, length=3)
     loader = Loader(stream, batch_size=3, seed=0, shuffle=True, workers=workers)
     whole = list(loader.batches(Cursor(), 2))
     assert list(itertools.chain.from_iterable(batch.rows for batch in whole)) == 2 * list(stream)

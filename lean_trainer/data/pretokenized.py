@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lean_trainer.data.keys import SIDES, BadRow, Row, fold
-from lean_trainer.data.limits import MAX_ROW_CHARACTERS
-from lean_trainer.data.shapes import parse_json
+from lean_trainer.data.chat.messages import parse_json
+from lean_trainer.data.files.rows import iter_rows
+from lean_trainer.data.rows import MAX_ROW_CHARACTERS, SIDES, BadRow, Row, fold
 from lean_trainer.errors import UsageError
 from lean_trainer.models.outputs import IGNORE
 from lean_trainer.objectives.rows import MASKS, PER_TOKEN, document_starts, without_padding
@@ -93,7 +93,7 @@ def may_be_packed(rows: Any) -> bool:
     names = getattr(rows, "column_names", None)
     if names is not None and "input_ids" not in map(fold, names):
         return False
-    return any(_may_be_packed(Row(values)) for values in rows if isinstance(values, Mapping))
+    return any(_may_be_packed(Row(values)) for values in iter_rows(rows) if isinstance(values, Mapping))
 
 
 def _may_be_packed(row: Row) -> bool:

@@ -1,15 +1,15 @@
 """From a row to the tokens that an episode starts from, and the limits on its length."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from lean_trainer.data.chat import encode_prompt, prompt_chat
-from lean_trainer.data.encoding import about_row, tokenizer_state
-from lean_trainer.data.fingerprint import hash_contents
-from lean_trainer.data.nulls import padded_columns, unpadded
-from lean_trainer.data.shapes import Chat
-from lean_trainer.data.summary import Summary, Tokenized
+from lean_trainer.data.chat.messages import Chat
+from lean_trainer.data.chat.renderer import renderer_of
+from lean_trainer.data.encoding import Encoded, Tokenized, encode_rows, readable_again
+from lean_trainer.data.files.rows import is_arrow, iter_rows
+from lean_trainer.data.prompts import prompt_row, prompt_rows
+from lean_trainer.data.rows import BadRow, Row, UnwantedRow
 from lean_trainer.errors import UsageError
 from lean_trainer.models.positions import max_positions
 from lean_trainer.rl.config import GRPOConfig
@@ -37,7 +37,7 @@ class Prompts:
     ) -> None:
         self.tokenizer, self.config, self.tools = tokenizer, config, tools
         self.template_arguments = dict(template_arguments or {})
-        self.padded_columns: frozenset[str] = frozenset()  # those with Arrow's nulls
+        self.padded_columns, self.model_config = frozenset[str](), model_config  # MOVED
         text_config = model_config.get_text_config()
         self._positions, self._vocabulary = max_positions(text_config), text_config.vocab_size
         if (config.max_episode_tokens or 0) > (self._positions or float("inf")):
@@ -51,22 +51,24 @@ class Prompts:
         if not isinstance(row, Mapping) or not (prompt or row.get("prompt")):
             found = f"the columns {list(row)}" if isinstance(row, Mapping) else f"a {type(row).__name__}"
             raise UsageError(f"a row needs a `prompt` (text or messages) that isn't empty, and this is {found}.")
-        own = unpadded(row, self.padded_columns)
-        text, passed = prompt or own["prompt"], self.tools if tools is None else tools
-        if tools is None and self.tools and own.get("tools"):
-            raise UsageError("it has `tools` of its own, beside those that were passed. Remove one of the two.")
-        tools = (passed or own.get("tools")) if tools is None else (tools or None)
-        if passed and isinstance(text, str):
+        given, shown = prompt or row["prompt"], self.tools if tools is None else tools
+        is_own = given == row.get("prompt")
+        renderer = renderer_of(self.tokenizer)
+        if shown and (isinstance(given, str) or (is_own and renderer.is_rendered(given))):
             raise UsageError(
-                "its prompt is a string, and only a chat template can show the tools. Give it as messages."
+                "its prompt is a string, or already rendered, and only a chat template can show the tools. "
+                "Give it as messages."
             )
-        arguments = self.template_arguments | (own.get("chat_template_kwargs") or {})
-        ids = encode_prompt(self.tokenizer, text, tools=tools, template_arguments=arguments)
+        if tools is None and row.get("tools"):
+            if shown:
+                raise UsageError("it has `tools` of its own, beside those that were passed. Remove one of the two.")
+            shown = row["tools"]
+        arguments = self.template_arguments | (row.get("chat_template_kwargs") or {})
+        ids, chat = renderer.encode_prompt(given, shown or None, arguments, from_row=is_own)
         if max(ids, default=0) >= self._vocabulary:
             raise UsageError(f"token id {max(ids)} is outside the model's vocabulary of {self._vocabulary}.")
         self._require_room(len(ids))
-        chat = None if isinstance(text, str) else prompt_chat(self.tokenizer, text, tools, arguments)
-        return Prompt(prompt or row["prompt"], ids, chat)
+        return Prompt(given, ids, chat)
 
     def _require_room(self, length: int) -> None:
         budget, new = self.config.max_episode_tokens, self.config.max_new_tokens
@@ -83,43 +85,36 @@ class Prompts:
         return min(most, self.longest_episode - length) if self.longest_episode else most
 
 
-class PromptSummary(Summary):
-    def headline(self) -> str:
-        return f"{self.rows:,} rows, {self.tokens:,} tokens in prompts; {sum(self.left_out.values()):,} left out"
+def prepare_prompts(
+    rows: Any,
+    tokenizer: Any,
+    model_config: Any,
+    config: GRPOConfig,
+    *,
+    instruction: str = "",
+    max_prompt_tokens: int | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
+) -> Tokenized:
+    """`prompt_rows` of the rows that can be used and leave room for a reply, with a summary. `tools` are schemas."""
+    rows, renderer = readable_again(rows), renderer_of(tokenizer)
+    prompts = Prompts(tokenizer, model_config, config, template_arguments, tools)
 
+    def encode(row: Row) -> Encoded:
+        try:
+            ids = prompts.of(prompt_row(row, renderer, instruction)).ids
+        except PromptTooLong:
+            is_own_limit = config.max_episode_tokens or max_prompt_tokens
+            raise (UnwantedRow if is_own_limit else BadRow)("the prompt leaves no room for a reply") from None
+        if max_prompt_tokens and len(ids) > max_prompt_tokens:
+            raise UnwantedRow("the prompt is longer than --max-prompt-tokens")
+        return [{"input_ids": ids}], False
 
-def fitting_prompts(rows: Any, prompts: Prompts, most_tokens: int | None) -> Tokenized:
-    """The rows of a Dataset whose prompts leave room for a reply, and have at most `most_tokens`."""
-    import datasets
-
-    from lean_trainer.data.cache import cached_rows
-
-    summary = PromptSummary()
-    prompts.padded_columns = padded_columns(rows)
-
-    def kept() -> Iterator[dict[str, int]]:
-        for number, row in enumerate(rows):
-            try:
-                ids = prompts.of(row).ids
-            except PromptTooLong:
-                summary.count_left_out(number, "the prompt leaves no room for a reply")
-                continue
-            except UsageError as error:
-                raise about_row(number, error) from None
-            if most_tokens and len(ids) > most_tokens:
-                summary.count_left_out(number, "the prompt is longer than --max-prompt-tokens")
-            else:
-                summary.count_kept(number, {"input_ids": ids}, False, [])
-                yield {"number": number}
-        if not summary.rows:
-            raise UsageError(f"No prompt is short enough: {summary}")
-
-    limits = [most_tokens, prompts.config.max_new_tokens, prompts.config.max_episode_tokens, prompts.longest_episode]
-    template = [tokenizer_state(prompts.tokenizer), prompts.template_arguments, prompts.tools]
-    numbers, note = cached_rows(
-        ["fitting prompts", hash_contents(rows), limits, template],
-        kept,
-        features=datasets.Features({"number": datasets.Value("int64")}),
-        make_note=lambda: asdict(summary),
-    )
-    return Tokenized(rows.select(list(numbers["number"]), keep_in_memory=True), PromptSummary(**note))
+    limits = [max_prompt_tokens, config.max_new_tokens, config.max_episode_tokens, prompts.longest_episode]
+    settings = [limits, instruction, template_arguments, tools]
+    summary = encode_rows(rows, tokenizer, encode, columns=["input_ids"], settings=settings).summary
+    if left_out := set(summary.left_out_rows):
+        others = (row for number, row in enumerate(iter_rows(rows)) if number not in left_out)
+        rows = rows.select(summary.row_numbers(), keep_in_memory=True) if is_arrow(rows) else others
+    return Tokenized(prompt_rows(rows, tokenizer, instruction=instruction), summary)
+fitting_prompts = lambda rows, p, most: prepare_prompts(rows, p.tokenizer, p.model_config, p.config, max_prompt_tokens=most, template_arguments=p.template_arguments, tools=p.tools)  # fmt: skip  # noqa  # MOVED

@@ -10,9 +10,9 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from lean_trainer.data.keys import BadRow
-from lean_trainer.data.shapes import Chat, Message
-from lean_trainer.data.template import MARKED_REPLY, MARKER, ChatTemplate
+from lean_trainer.data.chat.messages import Chat, Message
+from lean_trainer.data.chat.template import MARKED_REPLY, MARKER, ChatTemplate
+from lean_trainer.data.rows import BadRow
 
 WINDOW = 4  # replies found at a time in a long chat
 MOST_COMPARED = 100  # replies that are found one by one, which takes quadratic time

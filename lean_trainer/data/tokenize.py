@@ -1,0 +1,234 @@
+"""Rows tokenised once for training: for a decoder, for an encoder-decoder, or as preference pairs.
+
+Each function takes two limits. `max_length` asks for longer rows to be cut, and a cut row gets no EOS. `model_length`
+is the most that the model takes, and a row that is still longer is left out whole.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lean_trainer.data.chat.messages import as_text
+from lean_trainer.data.chat.renderer import added_tokens, end_token, text_ending
+from lean_trainer.data.chat.shapes import read_preference, read_shape, refuse_preference
+from lean_trainer.data.chat.targets import Labelled, TargetEncoder, note_inner_eos
+from lean_trainer.data.encoding import Encoded, Example, Tokenized, encode_rows, readable_again
+from lean_trainer.data.pretokenized import may_be_packed, read_pair_tokens, read_preference_tokens, read_tokens
+from lean_trainer.data.rows import SIDES, BadRow, Row, UnwantedRow, way_to_ignore
+from lean_trainer.errors import UsageError, printable
+from lean_trainer.models.outputs import IGNORE
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_length: int | None
+    model_length: int | None
+
+    def __post_init__(self) -> None:
+        if self.max_length is not None and self.max_length < 2:
+            raise UsageError(f"--max-length must be 2 or more, not {self.max_length}.")
+
+    def fit(self, examples: list[Example]) -> Encoded:
+        """The examples cut to `max_length`, without those that it leaves with no target."""
+        if not any(map(_has_target, examples)):
+            raise BadRow("it has no target")
+        if was_cut := self.cuts(*(example["input_ids"] for example in examples)):
+            examples = [{name: values[: self.max_length] for name, values in each.items()} for each in examples]
+            if not (examples := list(filter(_has_target, examples))):
+                raise UnwantedRow(f"no target lies within the first {self.max_length} tokens (--max-length)")
+        for example in examples:
+            positions = example.get("position_ids")  # they start again with each document of a packed row
+            self.require_room(max(positions) + 1 if positions else len(example["input_ids"]))
+        return examples, was_cut
+
+    def cuts(self, *sequences: list[int]) -> bool:
+        return self.max_length is not None and max(map(len, sequences)) > self.max_length
+
+    def require_room(self, length: int) -> None:
+        if self.model_length and length > self.model_length:
+            raise BadRow(f"it is longer than the model's {self.model_length} positions (--max-length cuts such rows)")
+
+
+def tokenize_rows(
+    rows: Any,
+    tokenizer: Any,
+    *,
+    max_length: int | None = None,
+    model_length: int | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
+) -> Tokenized:
+    """`input_ids` and `labels` for a decoder. A chat's targets are the assistant's turns; a text's, all of it.
+
+    Rows that have `input_ids` are taken as they are. If some hold several documents, `position_ids` is a third column.
+    """
+    limits, encoder = Limits(max_length, model_length), TargetEncoder(tokenizer, template_arguments)
+    rows, vocabulary = readable_again(rows), len(tokenizer)
+    names = ["input_ids", "labels", "position_ids"] if may_be_packed(rows) else ["input_ids", "labels"]
+
+    def encode(row: Row) -> Encoded:
+        tokens = read_tokens(row, vocabulary) if row.find("input_ids") else None
+        _require_example(row)
+        if tokens:
+            return limits.fit([tokens])
+        if row.take("continues") and row.find("text"):
+            labelled = [encoder.encode_piece(as_text(row.take("text")))]
+        else:
+            labelled = encoder.encode(read_shape(row, needs_reply=True), row)
+        examples = [{"input_ids": ids, "labels": labels} for ids, labels in labelled]
+        if "position_ids" in names:
+            examples = [each | {"position_ids": list(range(len(each["labels"])))} for each in examples]
+        return limits.fit(examples)
+
+    return encode_rows(rows, tokenizer, encode, columns=names, settings=[limits, template_arguments])
+
+
+def tokenize_pairs(
+    rows: Any,
+    tokenizer: Any,
+    *,
+    max_length: int | None = None,
+    model_length: int | None = None,
+    keep_text: bool = False,
+) -> Tokenized:
+    """`input_ids`, `attention_mask` and `labels` for an encoder-decoder, from `source` and `target` columns.
+
+    `keep_text` adds `target` as it was read, to compare predictions with.
+    """
+    limits, eos, vocabulary = Limits(max_length, model_length), end_token(tokenizer), len(tokenizer)
+    source_ending, target_ending = added_tokens(tokenizer)[1], text_ending(tokenizer, target=True)
+    added_to_target = len(added_tokens(tokenizer, target=True)[1])
+
+    def cut_source(ids: list[int]) -> list[int]:
+        """A source is only read, and an encoder expects the tokenizer's ending."""
+        if max_length is None or len(ids) <= max_length:
+            return ids
+        if max_length <= len(source_ending):
+            raise UsageError(f"The tokenizer's ending leaves no room in {max_length} tokens. Raise --max-length.")
+        return ids[: max_length - len(source_ending)] + source_ending
+
+    def tokenize(row: Row) -> tuple[list[int], list[int]]:
+        if "source" not in row.columns and "target" not in row.columns:
+            raise UsageError(
+                f"Expected the columns source and target, and found {row.names()}. "
+                "Map them with --columns source=THEIRS target=THEIRS."
+            )
+        source, target = as_text(row.take("source"), row), as_text(row.take("target"), row)
+        if not source.strip() or not target.strip():
+            raise BadRow("the source or the target is empty (map other names with --columns source=A target=B)")
+        note_inner_eos(row, tokenizer.eos_token, source, target)
+        labels = tokenizer(text_target=target, verbose=False)["input_ids"]
+        labels = labels[: len(labels) - added_to_target]
+        if labels[-1:] == [eos]:  # the text spells it out
+            labels.pop()
+        return tokenizer(source, verbose=False)["input_ids"], labels + target_ending
+
+    def encode(row: Row) -> Encoded:
+        _require_example(row)
+        ids, labels = read_pair_tokens(row, vocabulary) if row.find("input_ids") else tokenize(row)
+        source, target = cut_source(ids), labels[:max_length]
+        limits.require_room(max(len(source), len(target)))
+        example: Example = {"input_ids": source, "attention_mask": [1] * len(source), "labels": target}
+        if keep_text:
+            example["target"] = as_text(row.take("target"))
+        return [example], limits.cuts(ids, labels)
+
+    names, texts = ["input_ids", "attention_mask", "labels"], ["target"] if keep_text else []
+    return encode_rows(rows, tokenizer, encode, columns=names, text_columns=texts, settings=[limits])
+
+
+def tokenize_preferences(
+    rows: Any,
+    tokenizer: Any,
+    *,
+    max_length: int | None = None,
+    model_length: int | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
+) -> Tokenized:
+    """`chosen_input_ids`, `chosen_labels`, `rejected_input_ids` and `rejected_labels`. The replies are the targets."""
+    encoder = PreferenceEncoder(
+        tokenizer, max_length=max_length, model_length=model_length, template_arguments=template_arguments
+    )
+
+    def encode(row: Row) -> Encoded:
+        columns, was_cut = encoder.encode(row)
+        return [columns], was_cut
+
+    names = [f"{side}_{name}" for side in SIDES for name in ("input_ids", "labels")]
+    return encode_rows(rows, tokenizer, encode, columns=names, settings=[max_length, model_length, template_arguments])
+
+
+class PreferenceEncoder:
+    """Tokenises one preference pair at a time, for streams."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int | None = None,
+        model_length: int | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._limits, self._vocabulary = Limits(max_length, model_length), len(tokenizer)
+        self._encoder = TargetEncoder(tokenizer, template_arguments)
+
+    def encode(self, row: Any) -> tuple[Example, bool]:
+        """The row's four columns, and whether a side was cut. Raises BadRow for a row that can't be used."""
+        row = row if isinstance(row, Row) else Row(row)
+        row.require_switched_on()
+        if row.find("margin"):
+            raise UsageError(f"It has a `margin`, which the loss would ignore. {way_to_ignore('margin')}")
+        has_tokens = row.find("chosen_input_ids", "rejected_input_ids")
+        sides = read_preference_tokens(row, self._vocabulary) if has_tokens else self._encode_sides(row)
+        (chosen, _), (rejected, _) = sides
+        if chosen == rejected:
+            raise BadRow("the chosen and rejected sides are the same")
+        columns: Example = {}
+        for side, (ids, labels) in zip(SIDES, sides, strict=True):
+            [example], _ = self._limits.fit([{"input_ids": ids, "labels": labels}])
+            columns |= {f"{side}_{name}": values for name, values in example.items()}
+        if columns["chosen_input_ids"] == columns["rejected_input_ids"]:
+            limit = self._limits.max_length
+            raise UnwantedRow(f"the two sides are the same within the first {limit} tokens (--max-length)")
+        return columns, self._limits.cuts(chosen, rejected)
+
+    def _encode_sides(self, row: Row) -> list[Labelled]:
+        sides = [example for side in read_preference(row) for example in self._encoder.encode(side, row)]
+        if len(sides) > 2:
+            raise BadRow("a side has several replies, and the chat template can't show them all whole at once")
+        # A token may span the end of the prompt on one side only. Start both sides' targets there.
+        starts = [next((at for at, label in enumerate(labels) if label != IGNORE), 1) for _, labels in sides]
+        first = min(starts)
+        if sides[0][0][:first] == sides[1][0][:first]:
+            for (ids, labels), start in zip(sides, starts, strict=True):
+                labels[first:start] = ids[first:start]
+        return sides
+
+
+def _has_target(example: Example) -> bool:
+    return example["labels"].count(IGNORE) < len(example["labels"])
+
+
+def _require_example(row: Row) -> None:
+    """Refuse a row that is not simply an example to imitate."""
+    refuse_preference(row)
+    row.require_approval()
+    row.require_switched_on()
+
+
+def show_row(row: Mapping[str, Any], tokenizer: Any) -> str:
+    """A tokenised row or preference pair as text, with its targets between ⟦ and ⟧."""
+    if "chosen_input_ids" in row:
+        sides = {side: {name: row[f"{side}_{name}"] for name in ("input_ids", "labels")} for side in SIDES}
+        return "\n".join(f"{side.title()}:\n{show_row(columns, tokenizer)}" for side, columns in sides.items())
+
+    def decode(ids: Any) -> str:
+        return printable(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    ids = [int(token) for token in row["input_ids"]]
+    labels = [int(label) for label in row.get("labels", ids)]
+    if len(labels) != len(ids) or any(label not in (token, IGNORE) for token, label in zip(ids, labels, strict=True)):
+        return f"{decode(ids)}\n⟦{decode(label for label in labels if label != IGNORE)}⟧"
+    runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE)
+    texts = ((is_target, decode(token for token, _ in run)) for is_target, run in runs)
+    return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
