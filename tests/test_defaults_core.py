@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import torch
 import transformers
 from helpers import assert_close, decoder, plain_loss, sgd, token_rows
 from ranks import run_ranks
@@ -48,6 +49,17 @@ def test_the_models_own_gradient_checkpointing_holds_with_dropout_off(dropout):
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     learner.forward_backward(token_rows(1))
     assert len(calls) == 2
+
+
+def test_a_steps_rate_keeps_the_ratio_between_groups():
+    def optimizer(named):
+        return torch.optim.SGD([{"params": named[:1], "lr": 0.1}, {"params": named[1:]}], lr=0.4)
+
+    learner = Learner(decoder(), optimizer=optimizer)
+    for rate in (0.0, 0.2):
+        learner.forward_backward(token_rows(1))
+        learner.step(lr=rate)
+    assert [group["lr"] for group in learner.optimizer.param_groups] == [0.05, 0.2]
 
 
 WAITING_RECIPE = '''"""Waits, once the ranks have met."""

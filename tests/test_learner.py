@@ -105,7 +105,7 @@ def test_too_many_logits_are_refused(monkeypatch):
         trainer.predict(token_rows(9), output="logits")
 
 
-def as_a_guest():
+def inside_a_program():
     import logging
     import random
     import signal
@@ -131,8 +131,8 @@ def as_a_guest():
     return state() == before
 
 
-def test_a_guest_changes_no_global_state():
-    assert run_ranks(2, as_a_guest) == [True, True]
+def test_a_learner_changes_no_global_state():
+    assert run_ranks(2, inside_a_program) == [True, True]
 
 
 def test_importing_loads_nothing_heavy():
@@ -230,6 +230,22 @@ def test_muon_with_adamw_steps_clips_schedules_and_resumes(layout, tmp_path):
         # Muon orthogonalises in bf16, so one flipped rounding moves a matrix's update by about a hundredth.
         errors = [(unbroken[name] - p).norm() / (p - start[name]).norm() for name, p in weights(model).items()]
         assert max(errors) < 0.05
+
+
+def test_the_trainer_schedules_and_resumes_several_optimizers(tmp_path):
+    def trained(folder, *, stop_at=None):
+        config = TrainConfig(output_dir=str(tmp_path / folder), batch_size=4, max_steps=3, schedule="linear")
+        trainer = Trainer(decoder(), config, train_data=token_rows(12), optimizer=muon_and_adamw)
+        trainer.callbacks.append(lambda trainer, record: record["step"] == stop_at and 1 / 0)
+        trainer.fit()
+        return trainer
+
+    unbroken = trained("unbroken")
+    assert [group["lr"] for group in unbroken.learner.optimizer.param_groups] == pytest.approx([0.02 / 3, 1e-3 / 3])
+    with pytest.raises(ZeroDivisionError):
+        trained("broken", stop_at=2)
+    assert (tmp_path / "broken/checkpoints").exists() and any((tmp_path / "broken/checkpoints").iterdir())
+    assert_close(weights(trained("broken").model), weights(unbroken.model), 0)
 
 
 def refused_on_two_ranks(folder):

@@ -77,7 +77,7 @@ def counted(make_strategy):
 
 
 @pytest.mark.parametrize("layout", ["dp2-cp2", "tp2"])
-def test_peers_count_their_rows_once(layout):
+def test_a_model_parallel_group_counts_its_rows_once(layout):
     assert set(on(layout, counted)) == {(14, 8)}
 
 
@@ -195,7 +195,7 @@ def noisy(make_strategy):
     return outputs[0]
 
 
-def test_dropout_is_the_same_on_peers_and_differs_between_data_parallel_ranks():
+def test_dropout_is_the_same_within_a_group_and_differs_between_data_parallel_ranks():
     first, its_peer, second, its_own_peer = on("dp2-tp2", noisy)
     assert torch.equal(first, its_peer)
     assert torch.equal(second, its_own_peer)

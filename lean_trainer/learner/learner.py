@@ -27,7 +27,7 @@ from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
 from lean_trainer.objectives.multimodal import Multimodal
 from lean_trainer.objectives.tokens import Tokens
 from lean_trainer.strategies import SingleDevice, StepResult, Strategy
-from lean_trainer.strategies.optimizers import OptimizerFactory
+from lean_trainer.strategies.optimizers import OptimizerFactory, relative_rates
 
 Loss = Callable[[Tensor, Tokens], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
 Normalize = Literal["tokens", "rows"] | float
@@ -97,6 +97,7 @@ class Learner:
         self._fast_paths = FastPaths(self.objective, activation_checkpointing=activation_checkpointing, compile=compile)
         limit = settings["max_grad_norm"] or 0.0
         self.strategy.prepare(self.objective, optimizer=optimizer, dtype=self.dtype, max_grad_norm=limit)
+        self._relative_rates = relative_rates(self.optimizer) if optimizer else []
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -203,8 +204,8 @@ class Learner:
         """Clip and apply the gradients. A step with no targets, or a non-finite one, changes nothing on any rank."""
         if lr is not None:
             require_in_range("lr", lr, at_least=0)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
+            for group, share in zip(self.optimizer.param_groups, self._relative_rates, strict=True):
+                group["lr"] = lr * share  # the groups keep the ratios that they were built with
         pending, self._pending = self._pending, _Pending()
         self.steps += 1
         self._fast_paths.drop_half_weights()

@@ -66,10 +66,13 @@ class _MicroBatchParallel(nn.DataParallel):
 
         # One thread per device: replicas that share a device share its generator, so they take turns.
         threads = {device: ThreadPoolExecutor(1) for device in self.device_ids}
-        jobs = [threads[job[2]].submit(run, *job) for job in zip(replicas, inputs, self.device_ids, strict=False)]
+        futures = [
+            threads[device].submit(run, replica, arguments, device)
+            for replica, arguments, device in zip(replicas, inputs, self.device_ids, strict=False)
+        ]
         for thread in threads.values():
             thread.shutdown()
-        return [job.result() for job in jobs]
+        return [future.result() for future in futures]
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return send_to_device(outputs, output_device)

@@ -83,6 +83,13 @@ def optimizer_name(optimizer: Optimizer) -> str:
     return "+".join(sorted(type(each).__name__ for each in parts_of(optimizer)))
 
 
+def relative_rates(optimizer: Optimizer) -> list[float]:
+    """Each group's learning rate, as a share of the highest."""
+    rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    highest = max(rates)
+    return [rate / highest if highest else 1.0 for rate in rates]
+
+
 def require_elementwise(optimizer: Optimizer, strategy: str) -> None:
     if not (isinstance(optimizer, ELEMENTWISE) or getattr(optimizer, "elementwise", False)):
         others = "DDP or FSDP2CP" if isinstance(optimizer, optim.Muon) else "DDP"
