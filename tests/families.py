@@ -46,6 +46,10 @@ SPECIAL = {
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
 
 
+class TooLarge(Exception):
+    """No rule here shrinks this family's config enough."""
+
+
 def shrunken(config, layers):
     """The settings that make a config small. Lists with an entry for each layer are cut, keeping each kind."""
     own, changes = vars(config), {}
@@ -92,7 +96,7 @@ def tiny(name, layers=2, **settings):
     config.get_text_config().update(settings)
     with torch.device("meta"):
         if (size := cls(config).num_parameters()) > MAX_PARAMETERS:
-            raise ValueError(f"it still has {size:,} parameters")
+            raise TooLarge(f"it still has {size:,} parameters")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = cls(config).float().eval()

@@ -10,6 +10,8 @@ import torch
 import transformers
 from families import tiny
 from helpers import VOCABULARY, assert_close, decoder, plain_logits, sgd, token_rows, tokenizer, weights
+from layouts import LAYOUTS
+from ranks import run_ranks
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional as F
@@ -219,6 +221,27 @@ def test_tensors_that_transformers_keeps_in_fp32_stay_so(name, dtype):
     copy = FrozenCopy(model, torch.device("cpu"), dtype)
     copy.load(learner.named_weights(dtype=dtype))
     assert_close(copy.model.state_dict(), half.state_dict(), 0)
+
+
+def experts_chosen(layout):
+    """A bias whose values are all one in bf16 sends every token to the last two experts."""
+    model = tiny("Ernie4_5_MoeForCausalLM")
+    router = model.model.layers[1].mlp.gate
+    with torch.no_grad():
+        router.moe_statics.e_score_correction_bias.copy_(1024 + torch.arange(4.0))
+    chosen = []
+    model.model.layers[1].mlp.experts.register_forward_pre_hook(
+        lambda _, args: chosen.extend(args[1].flatten().tolist())
+    )
+    learner = Learner(model, strategy=LAYOUTS[layout][1](), optimizer=sgd, precision="bf16")
+    chosen.clear()
+    learner.forward_backward(learner.strategy.shard(ROWS))
+    return set(chosen)
+
+
+@pytest.mark.slow
+def test_sharding_does_not_round_a_routers_bias():
+    assert run_ranks(2, experts_chosen, "fsdp2") == [{2, 3}, {2, 3}]
 
 
 def test_a_router_that_is_trained_beside_an_adapter_stays_in_fp32():

@@ -1,12 +1,14 @@
 """Every family of transformers that generates text gives the plain model's results, or is refused with the cause."""
 
 import copy
+import traceback
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from families import CLASSES, tiny
+from families import CLASSES, TooLarge, tiny
 from helpers import token_rows
 from layouts import LAYOUTS
 from ranks import run_ranks
@@ -14,12 +16,23 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from lean_trainer import Learner, SingleDevice, UsageError, load_model
-from lean_trainer.models import add_lora, freeze_towers, is_decoder
+from lean_trainer.models import FrozenCopy, add_lora, freeze_towers
 from lean_trainer.sampling import LocalSampler, SamplingSettings
 
 pytestmark = pytest.mark.slow
 ROWS = token_rows(3, longest=12)
 OUTCOMES = Counter()
+# Their own loss isn't next-token cross-entropy, or their logits see later tokens. No other family may be refused.
+REFUSED = {
+    *(f"{name}ForCausalLM" for name in ("Bart", "BigBirdPegasus", "Blenderbot", "BlenderbotSmall", "CpmAnt", "MBart")),
+    *(f"{name}ForCausalLM" for name in ("Mvp", "PLBart", "Pegasus", "ProphetNet", "TrOCR", "Whisper")),
+    *("PaliGemmaForConditionalGeneration", "XLMWithLMHeadModel", "XLNetLMHeadModel"),
+}
+# Their own cache gives other results than a whole forward pass.
+NOT_SAMPLED = {
+    *(f"{name}ForCausalLM" for name in ("Camembert", "Data2VecText", "Moshi", "Roberta", "RobertaPreLayerNorm")),
+    *(f"{name}ForCausalLM" for name in ("XLMRoberta", "XLMRobertaXL")),
+}
 
 
 def own_logprobs(model, ids, labels):
@@ -28,16 +41,23 @@ def own_logprobs(model, ids, labels):
     return -F.cross_entropy(logits, labels, reduction="none")[labels != -100]
 
 
-def plain_model(name):
-    """The model, its loss and its gradients, or None if the shrunken config gives none that runs on text."""
+def skip(name, reason):
+    assert name not in WELL_KNOWN.values(), reason
+    OUTCOMES["not built"] += 1
+    pytest.skip(f"{reason:.200}")
+
+
+@contextmanager
+def skipped_if_transformers_cannot(name):
+    """For a block that runs none of our package. An error in the tests' own code still fails."""
     try:
-        model = tiny(name)
-        plain = copy.deepcopy(model)
-        loss = -torch.cat([own_logprobs(plain, row["input_ids"], row["labels"]) for row in ROWS]).mean()
-        loss.backward()
-    except Exception:
-        return None
-    return (model, plain, loss.item()) if loss.isfinite() else None
+        yield
+    except TooLarge as error:
+        skip(name, str(error))
+    except Exception as error:
+        if Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent:
+            raise
+        skip(name, f"transformers can't build, run or reopen its shrunken config: {error!r}")
 
 
 def stored(folder):
@@ -46,30 +66,26 @@ def stored(folder):
 
 @pytest.mark.parametrize("name", sorted(CLASSES))
 def test_a_family_gives_the_plain_results_or_is_refused(name, tmp_path):
-    if (built := plain_model(name)) is None:
-        OUTCOMES["not built"] += 1
-        pytest.skip("its shrunken config gives no model that runs on text")
-    model, plain, loss = built
-    try:
+    with skipped_if_transformers_cannot(name):
+        model = tiny(name)
+        plain = copy.deepcopy(model)
+        loss = -torch.cat([own_logprobs(plain, row["input_ids"], row["labels"]) for row in ROWS]).mean()
+        loss.backward()
         model.save_pretrained(tmp_path / "in")
-        type(model).from_pretrained(tmp_path / "in")
-    except Exception:
-        OUTCOMES["not built"] += 1
-        pytest.skip("transformers can't open what it saves of this config")
-    if not is_decoder(model):
+        half = type(model).from_pretrained(tmp_path / "in", dtype=torch.bfloat16)
+    if not loss.isfinite():
+        skip(name, "its own loss isn't finite")
+
+    loaded = freeze_towers(load_model(tmp_path / "in", strategy=SingleDevice(device="cpu")))
+    if name in REFUSED:
+        with pytest.raises(UsageError, match=name):
+            Learner(loaded)
         OUTCOMES["refused"] += 1
-        return  # as the recipes refuse it
-    try:
-        loaded = freeze_towers(load_model(tmp_path / "in", strategy=SingleDevice(device="cpu")))
-        learner = Learner(loaded, optimizer=lambda p: torch.optim.SGD(p, lr=0.0), dropout=False, micro_batch_tokens=30)
-    except UsageError as error:
-        assert name in str(error)
-        OUTCOMES["refused"] += 1
-        print("REFUSED", error)
         return
+    learner = Learner(loaded, optimizer=lambda p: torch.optim.SGD(p, lr=0.0), dropout=False, micro_batch_tokens=30)
     assert type(loaded) is type(model)
 
-    assert learner.forward_backward(ROWS)["loss"] == pytest.approx(loss, rel=1e-4)
+    assert learner.forward_backward(ROWS)["loss"] == pytest.approx(loss.item(), rel=1e-4)
     own = dict(loaded.named_parameters())
     pairs = [(own[key].grad, p.grad) for key, p in plain.named_parameters() if p.grad is not None and p.grad.any()]
     assert all(actual is not None for actual, _ in pairs)
@@ -85,15 +101,18 @@ def test_a_family_gives_the_plain_results_or_is_refused(name, tmp_path):
     before, after = ({k: t for k, t in stored(tmp_path / side).items() if k not in tied} for side in ("in", "out"))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
+    in_bf16 = FrozenCopy(loaded, torch.device("cpu"), torch.bfloat16)
+    in_bf16.load(learner.named_weights(dtype=torch.bfloat16))
+    torch.testing.assert_close(dict(in_bf16.model.named_parameters()), dict(half.named_parameters()), atol=0, rtol=0)
+
     prompts = [row["input_ids"][:length] for row, length in zip(ROWS, (7, 3, 5), strict=True)]
-    try:
-        sampler = LocalSampler(loaded)
-        sampler.sync(learner)
-    except UsageError as error:
-        assert name in str(error)
+    if name in NOT_SAMPLED:
+        with pytest.raises(UsageError, match=name):
+            LocalSampler(loaded).sync(learner)
         OUTCOMES["trains, and the sampler refuses it"] += 1
-        print("SAMPLER", error)
         return
+    sampler = LocalSampler(loaded)
+    sampler.sync(learner)
     groups = sampler.sample(prompts, SamplingSettings(group_size=2, max_new_tokens=4), [1, 2, 3])
     for prompt, group in zip(prompts, groups, strict=True):
         for completion in group:
@@ -109,7 +128,7 @@ def test_most_families_were_walked():
     print(dict(OUTCOMES))
     if OUTCOMES.total() < len(CLASSES):
         pytest.skip("only some families were run")
-    assert OUTCOMES["packed"] + OUTCOMES["padded"] > 150
+    assert OUTCOMES["packed"] + OUTCOMES["padded"] >= 200
 
 
 WELL_KNOWN = {

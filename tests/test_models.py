@@ -318,7 +318,6 @@ def test_modules_are_trained_whole_beside_the_adapter(kind):
         ("sft", "--lora-rank 2 --lora-targets q_proj vproj", "no module named 'vproj'"),
         ("sft", "--lora-alpha 4", "need a rank"),
         ("sft", "--lora-rank 2 --lora-dropout 1", "below 1"),
-        ("dpo", "--lora-rank 2 --lora-dropout 0.1", "dropout off"),
         ("sft", "--quantize nf4", "Add a LoRA adapter"),
         ("sft", "--quantize nf4 --lora-rank 2 --strategy dp --replicas 2", "4-bit"),
     ],

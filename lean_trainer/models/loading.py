@@ -5,7 +5,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Protocol
@@ -22,7 +22,7 @@ from lean_trainer.models.lora import import_peft
 from lean_trainer.models.quantized import nf4_config, options_for_quantized_checkpoint
 from lean_trainer.models.source import PROCESSOR_FILES, AdapterBase
 from lean_trainer.models.structure import non_text_parameters
-from lean_trainer.runtime.private import optional_file
+from lean_trainer.runtime.private import forget_renaming, optional_file
 from lean_trainer.runtime.ranks import Ranks
 from lean_trainer.seeding import seeded_torch
 
@@ -203,8 +203,8 @@ def _model(name: Name, *, trust_remote_code: bool, quantization: Any, device: to
             trust_remote_code=trust_remote_code,
             **options | changes,
         )
-    if hasattr(model, "_weight_conversions"):
-        model._weight_conversions = [c for c in model._weight_conversions if COMPILED_PREFIX not in c.source_patterns]
+    with suppress(AttributeError):  # a dequantised model has forgotten all its renamings
+        forget_renaming(model, COMPILED_PREFIX)
     _require_all_weights(model, report)
     model.hub_revision = _cached_commit(name, options["revision"])  # for the export, and for an adapter
     if non_text_parameters(model):

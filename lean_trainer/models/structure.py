@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lean_trainer.runtime.private import block_class_names
+from lean_trainer.runtime.private import block_class_names, fp32_patterns
 
 IGNORE = -100  # the label of a position that is not a target
 # These stretch every sequence alike. "dynamic" isn't one: its result would depend on the other rows of a micro-batch.
@@ -93,8 +93,15 @@ def max_positions(config: Any) -> int | None:
 
 
 def takes_half_weights(model: nn.Module) -> bool:
-    """Other modules than transformers' may not, and BatchNorm's weights must match its fp32 statistics."""
-    return is_transformers(model) and not any(hasattr(module, "running_mean") for module in model.modules())
+    """Whether all its parameters may be rounded to 16 bits for computing.
+
+    Other modules than transformers' may not. BatchNorm's weights must match its fp32 statistics, and a router with a
+    rounded bias picks other experts.
+    """
+    if not is_transformers(model) or any(hasattr(module, "running_mean") for module in model.modules()):
+        return False
+    biases = {name for name, _ in without_peft(model).named_parameters() if name.endswith("_bias")}
+    return not (biases and biases & fp32_names(model, torch.bfloat16))
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -173,7 +180,7 @@ def fp32_names(model: nn.Module, dtype: torch.dtype) -> frozenset[str]:
                 built = type(plain)(config).state_dict()
         except TypeError:  # a subclass whose constructor takes more than a config
             built = {name: torch.empty(0, dtype=dtype) for name in plain.state_dict()}
-        patterns = [pattern.replace("*", ".*") for pattern in plain._get_dtype_plan(dtype)]
+        patterns = [pattern.replace("*", ".*") for pattern in fp32_patterns(plain, dtype)]
         known[dtype] = frozenset(
             name
             for name, tensor in built.items()
@@ -185,12 +192,12 @@ def fp32_names(model: nn.Module, dtype: torch.dtype) -> frozenset[str]:
 class _DefaultDtype(TorchFunctionMode):
     """`torch.set_default_dtype` for this thread alone, since a sampler may be running in another."""
 
-    FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.arange)
-
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        takes_default = function in self.FACTORIES and not (kwargs or {}).get("dtype") and result.is_floating_point()
-        return result.to(self.dtype) if takes_default else result
+        given = [getattr(each, "dtype", each) for each in (*args, *(kwargs or {}).values())]
+        is_asked_for = function is Tensor.float or any(each is torch.float32 for each in given)
+        is_default = isinstance(result, Tensor) and result.dtype == torch.float32 and not is_asked_for
+        return result.to(self.dtype) if is_default else result
