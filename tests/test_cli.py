@@ -1,8 +1,11 @@
 """`lean-train`, and the main recipe."""
 
+import ast
+import importlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +60,24 @@ def test_recipes_are_listed_and_copied(capsys):
     assert all(flag in shown for flag in ("--group-size", "--trust-remote-code", "--nproc", "--zero-stage"))
 
 
+@pytest.mark.parametrize("name", ["sft", "dpo", "seq2seq", "pretrain_gpt2", "grpo_qwen", "grpo_tools"])
+def test_a_copied_recipe_runs_and_imports_only_documented_names(name, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(".")  # so that the folder which loading a recipe adds is removed afterwards
+    main(["--copy", name])
+    main([f"{name}.py", "--dry-run"])
+    assert "Data: " in capsys.readouterr().out
+    source = Path(f"{name}.py").read_text()
+    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
+    used = {(node.module, each.name) for node in imports if "lean_trainer" in node.module for each in node.names}
+    for parent, module in (("lean_trainer", "builtin"), ("lean_trainer.recipes", "helpers")):
+        used.discard((parent, module))
+        used |= {(f"{parent}.{module}", each) for each in re.findall(rf"(?<![.\w]){module}\.(\w+)", source)}
+    docs = "".join(page.read_text(encoding="utf-8") for page in (Path(RECIPE).parents[1] / "docs").glob("*.md"))
+    assert len(used) > 10
+    assert [each for module, each in used if each not in importlib.import_module(module).__all__] == []
+    assert [each for _, each in used if not re.search(rf"\b{each}\b", docs)] == []
+
+
 def test_compile_is_a_pair_of_switches(capsys):
     Path("show.py").write_text(
         "from lean_trainer import TrainConfig as Config\ndef main(config, strategy): print(config.compile)\n"
@@ -107,7 +128,7 @@ def test_the_real_job_trains_and_exports(kind, real_job):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model=no/such/folder"], "Can't load the model 'no/such/folder'"),
+        (["--model=no/such/folder"], "Can't load the tokenizer of 'no/such/folder'"),
         (["--data=missing.jsonl"], "missing.jsonl"),
         (["--data=empty.jsonl"], "empty.jsonl"),
         (["--data=other.jsonl"], "colour"),

@@ -12,7 +12,7 @@ import torch
 from ranks import run_ranks
 
 from lean_trainer import SingleDevice, TrainingError, UsageError
-from lean_trainer.cli import failures, flags, main, recipe_files
+from lean_trainer.cli import failures, main, recipe_files
 from lean_trainer.cli.advice import memory_advice
 
 RECIPE = str(Path(__file__).parent / "fixtures/raising_recipe.py")
@@ -33,7 +33,7 @@ def message_of(*arguments):
 
 def parsed(command):
     name, *words = command.split()
-    return flags.parse(recipe_files.load(name), name, words)
+    return recipe_files.parse_flags(recipe_files.load(name), name, words)
 
 
 @pytest.mark.parametrize(

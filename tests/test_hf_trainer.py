@@ -11,7 +11,7 @@ from helpers import SHAPE, VOCABULARY, Regressor, assert_close, decoder, regress
 from test_model_loss import build, rows_for
 
 from lean_trainer import TrainConfig, Trainer
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.seeding import seeded_torch
 
 
 def job(kind):

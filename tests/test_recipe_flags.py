@@ -1,6 +1,5 @@
 """The flags that recipes share: several sources, weights, chat templates and revisions."""
 
-import importlib
 import json
 from pathlib import Path
 
@@ -9,16 +8,10 @@ import transformers
 from helpers import assert_close, decoder, tokenizer
 from safetensors.torch import load_file
 
-from lean_trainer import SingleDevice, TrainingError, UsageError, builtin
+from lean_trainer import TrainingError, UsageError, builtin
 from lean_trainer.cli.command import run
-from lean_trainer.data import prompt_rows, read_rows, text_blocks, tokenize_rows
-from lean_trainer.data.loader import Cursor, Loader
-from lean_trainer.data.preferences import SIDES
-from lean_trainer.recipe_parts import RecipeConfig, RecipeFlags, prepared_splits, streamed_splits, tokenized_splits
-from lean_trainer.recipes import grpo_qwen
-from lean_trainer.rl.answers import INSTRUCTION, with_instruction
 
-COPIED = Path(__file__).parent / "fixtures" / "released_recipes"
+SIDES = ("chosen", "rejected")
 TEMPLATE = (
     "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}<eos>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -34,7 +27,7 @@ def folder(tmp_path, monkeypatch):
     write("pairs.jsonl", [{"prompt": f"p{n}", "completion": f"c{n}"} for n in range(30)])
     Path("tickets.csv").write_text("ticket,completion\n" + "".join(f"t{n},r{n}\n" for n in range(10)))
     write("texts.jsonl", [{"text": f"text {n}"} for n in range(40)])
-    Path("lines.txt").write_text("".join(f"line {n}\n" for n in range(20)))
+    write("lines.jsonl", [{"text": f"line {n}"} for n in range(20)])
     decoder().save_pretrained("model")
     tokenizer().save_pretrained("model")
 
@@ -47,10 +40,6 @@ def lean_train(command):
     run(command.split())
 
 
-def fingerprint(rows):
-    return Loader(rows, batch_size=1, seed=0, shuffle=True).fingerprint()
-
-
 def test_sources_of_different_shapes_are_counted_and_mixed(capsys):
     lean_train("sft --data pairs.jsonl *.csv texts.jsonl --columns prompt=ticket --data-weights 2 2 1 --dry-run")
     lines = capsys.readouterr().out.splitlines()
@@ -59,14 +48,14 @@ def test_sources_of_different_shapes_are_counted_and_mixed(capsys):
         "Data: tickets.csv: 10",
         "Data: texts.jsonl: 40",
     ]
-    assert "Held out: 8 rows from the files' ends" in lines
+    assert "Held out: 8 of those rows" in lines
     assert "Mixed: *.csv is 40.0% of an epoch: 9 rows x 8" in lines
     assert "Mixed: texts.jsonl is 20.0% of an epoch: 36 rows x 1" in lines
 
 
 @pytest.mark.parametrize(
     "command",
-    ["sft --data pairs.jsonl lines.txt", "pretrain_gpt2 --data texts.jsonl lines.txt --max-length 8"],
+    ["sft --data pairs.jsonl lines.jsonl", "pretrain_gpt2 --data texts.jsonl lines.jsonl --max-length 8"],
     ids=["sft", "pretrain_gpt2"],
 )
 def test_a_mix_resumes_to_the_unbroken_run(command):
@@ -77,37 +66,6 @@ def test_a_mix_resumes_to_the_unbroken_run(command):
         lean_train(f"{command}.5 --max-steps 6 --output-dir broken")
     lean_train(f"{command} --max-steps 6 --output-dir broken")
     assert_close(load_file("broken/final/model.safetensors"), load_file("whole/final/model.safetensors"), 0)
-
-
-def grpo_rows(**flags):
-    splits = grpo_qwen.Config(**flags).prompt_splits
-    return splits(SingleDevice(), tokenizer(), decoder().config, instruction=INSTRUCTION)[0]
-
-
-def test_one_source_is_a_string_and_keeps_the_first_releases_fingerprints():
-    config, strategy = RecipeConfig(data=("pairs.jsonl",)), SingleDevice()
-    assert config.data == "pairs.jsonl"
-    rows = read_rows("pairs.jsonl")
-    train, _ = tokenized_splits(config, strategy, tokenizer(), tokenize_rows, list)
-    assert fingerprint(train) == fingerprint(tokenize_rows(rows, tokenizer(), max_length=1024).rows.take(27))
-    train = grpo_rows(data="pairs.jsonl")
-    assert fingerprint(train) == fingerprint(prompt_rows(rows).map(with_instruction, keep_in_memory=True).take(27))
-    streams = streamed_splits(RecipeConfig(data="lines.txt"), list)[0], read_rows("lines.txt", streaming=True).skip(2)
-    assert len({fingerprint(text_blocks(stream, tokenizer(), length=4)) for stream in streams}) == 1
-
-
-def test_every_evaluation_file_gives_rows_and_need_not_have_every_column():
-    config = RecipeFlags(
-        data="tickets.csv", eval_data=("pairs.jsonl", "tickets.csv"), eval_rows=3, columns=("prompt=ticket",)
-    )
-    train, held_out = prepared_splits(config, SingleDevice(), lambda rows: rows)
-    assert len(train) == 10
-    rows = next(Loader(held_out, batch_size=9, seed=0, shuffle=False).batches(Cursor(), 1)).rows
-    assert [(row["prompt"], row.origin) for row in rows] == [
-        ("p0", "Row 0 of pairs.jsonl"),
-        ("p1", "Row 1 of pairs.jsonl"),
-        ("t0", "Row 0 of tickets.csv"),
-    ]
 
 
 def test_pretraining_honours_refuses_or_names_other_columns(capsys):
@@ -122,42 +80,46 @@ def test_pretraining_honours_refuses_or_names_other_columns(capsys):
 def test_a_bad_row_of_a_stream_is_named_by_its_place_in_the_file():
     write("bad.jsonl", [{"text": {"a": 1} if n == 46 else "Some text."} for n in range(100)])
     with pytest.raises(UsageError, match=r"Row 46 of bad\.jsonl can't be used"):
-        lean_train("pretrain_gpt2 --data lines.txt bad.jsonl")
+        lean_train("pretrain_gpt2 --data lines.jsonl bad.jsonl")
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo"])
-@pytest.mark.parametrize("bad", [5, 19], ids=["trained", "held-out"])
-def test_a_row_too_long_for_the_model_is_named_by_its_place_in_the_file(recipe, bad):
-    decoder(max_position_embeddings=200).save_pretrained("model")
-    reply = {"chosen": "a", "rejected": "b"} if recipe == "dpo" else {"completion": "a"}
-    write("good.jsonl", [{"prompt": "p", **reply}] * 10)
-    rows = [{"prompt": "p" * (300 if n == bad else 1), **reply} for n in range(20)]
-    rows[0] = rows[3] = rows[4] = rows[6] = {"prompt": "p"} | dict.fromkeys(reply, "")  # these are left out
-    write("bad.jsonl", rows)
-    with pytest.raises(UsageError, match=rf"^Row {bad} of bad\.jsonl: .*200 positions"):
-        lean_train(f"{recipe} --model model --data good.jsonl bad.jsonl --data-weights 1 1 --batch-size 64")
+def test_evaluation_files_need_not_have_every_column(capsys):
+    write("more.jsonl", [{"ticket": "t", "completion": "r"}])
+    lean_train("sft --data tickets.csv --eval-data pairs.jsonl more.jsonl --columns prompt=ticket --dry-run")
+    shown = capsys.readouterr().out
+    assert "Held out: pairs.jsonl: 30 rows" in shown and "Held out: more.jsonl: 1 rows" in shown
 
 
-def test_a_reward_that_raises_names_the_row_in_its_file(monkeypatch):
-    def picky(completions, answer):
-        return [len(completion) / (gold != "r7") for completion, gold in zip(completions, answer, strict=True)]
-
-    monkeypatch.setattr(grpo_qwen, "answer_reward", picky)
-    sources = {"data": ("pairs.jsonl", "tickets.csv"), "columns": ("prompt=ticket",), "eval_rows": 2}
-    config = grpo_qwen.Config(model="model", batch_size=64, group_size=2, max_new_tokens=1, **sources)
+def test_a_reward_that_raises_names_the_row_in_its_file():
+    Path("mine.py").write_text("def picky(answer):\n    return [1 / (gold != 'r7') for gold in answer]\n")
+    flags = "--columns prompt=ticket --eval-rows 0 --batch-size 64 --reward mine.py:picky"
     with pytest.raises(TrainingError, match=r"row 7 of tickets\.csv"):
-        grpo_qwen.main(config, SingleDevice())
+        lean_train(f"{GRPO} --data pairs.jsonl tickets.csv {flags}")
 
 
 def test_grpo_reads_nested_answers_from_sources_of_different_shapes():
     question = [{"role": "user", "content": "Two?"}]
-    write("verl.jsonl", [{"prompt": question, "reward_model": {"ground_truth": 2}, "level": 0.3}])
+    write("nested.jsonl", [{"prompt": question, "meta": {"result": 2}, "level": 0.3}])
     write("gsm.jsonl", [{"question": "One?", "answer": "#### 1", "level": "easy"}])
-    train = grpo_rows(data=("verl.jsonl", "gsm.jsonl"), columns=("answer=reward_model.ground_truth",))
-    assert [(row["prompt"][0]["content"][:4], row["answer"], row["level"]) for row in train] == [
-        ("Two?", 2, 0.3),
-        ("One?", "#### 1", "easy"),
-    ]
+    lean_train(f"{GRPO} --data nested.jsonl gsm.jsonl --columns answer=meta.result")
+    seen = {
+        (line["prompt"][0]["content"][:4], line["columns"]["answer"], line["columns"]["level"])
+        for line in map(json.loads, Path("out/completions.jsonl").read_text().splitlines())
+    }
+    assert seen == {("Two?", 2, 0.3), ("One?", "#### 1", "easy")}
+
+
+def test_an_agent_gets_the_files_own_columns_and_its_result_is_the_reward():
+    Path("mine.py").write_text(
+        "async def agent(policy, row):\n"
+        "    await policy.chat([{'role': 'user', 'content': row['question']}])\n"
+        "    return row['points']\n"
+    )
+    write("quiz.jsonl", [{"question": "One?", "points": 1}, {"question": "Two?", "points": 4}])
+    lean_train(f"{GRPO} --data quiz.jsonl --agent mine.py:agent")
+    record = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])
+    assert record["reward"] == 2.5
+    assert "reward/answer_reward" not in record
 
 
 @pytest.mark.parametrize("source", ["a.jinja", "a.JSON", "donor"])
@@ -217,7 +179,7 @@ def test_grpo_samples_from_prompts_in_the_given_template(monkeypatch):
 
 def test_escapes_in_rows_and_file_names_are_shown_escaped(capsys):
     write("a\x1b[2J.jsonl", [{"question": "Why\x1b[2J?", "answer": "1\x9b", "\x1b[2J": 1}] * 10)
-    for command in (f"{GRPO} --data a*.jsonl pairs.jsonl", "sft --data a*.jsonl pairs.jsonl --dry-run"):
+    for command in (f"{GRPO} --data a*.jsonl pairs.jsonl --eval-data a*.jsonl", "sft --data a*.jsonl pairs.jsonl --dry-run"):
         lean_train(command)
         shown = capsys.readouterr().out
         assert r"Why\x1b[2J?" in shown
@@ -227,23 +189,22 @@ def test_escapes_in_rows_and_file_names_are_shown_escaped(capsys):
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "seq2seq", "pretrain_gpt2", "grpo_qwen", "grpo_tools"])
 def test_a_revision_reaches_every_load(recipe, monkeypatch):
-    module, revisions = importlib.import_module(f"lean_trainer.recipes.{recipe}"), []
-
-    def load(name, *, revision, **_):
-        revisions.append(revision)
-        if len(revisions) == 2:
-            raise StopIteration
-        return decoder() if recipe == "grpo_qwen" else tokenizer()
-
-    for name in ("load_model", "load_config", "load_tokenizer"):
-        monkeypatch.setattr(module, name, load, raising=False)
-    monkeypatch.setattr("lean_trainer.recipe_parts.load_model", load)
+    """The Hub's cache holds the model under the tag v1 only, so a load of any other revision fails."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cached, commit, text = Path("hub/models--a--b"), "a" * 40, tokenizer()
+    text.chat_template = "{{ tools | tojson if tools }}" + TEMPLATE + "{# <tool_call> #}"
+    for part in (builtin.small_bert_to_bert(text, 0) if recipe == "seq2seq" else decoder(), text):
+        part.save_pretrained(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/v1").write_text(commit)
     rows = {"dpo": {"prompt": "a", "chosen": "b", "rejected": "c"}, "seq2seq": {"source": "a", "target": "b"}}
-    write("rows.jsonl", [rows.get(recipe, {"text": "a"})])
-    config = module.Config(model="a/b", revision="v1", data="rows.jsonl")
-    with pytest.raises(StopIteration):
-        module.main(config, SingleDevice())
-    assert revisions == ["v1", "v1"]
+    write("rows.jsonl", [rows.get(recipe, {"prompt": "a", "answer": "1"} if "grpo" in recipe else {"text": "ab"})])
+    flags = "--max-new-tokens 1 --group-size 2" if "grpo" in recipe else ""
+    flags += " --dry-run" if recipe == "grpo_tools" else ""  # this template can't show a call
+    with pytest.raises(UsageError, match="Can't load"):
+        lean_train(f"{recipe} --model a/b --data rows.jsonl {flags}")
+    lean_train(f"{recipe} --model a/b --revision v1 --data rows.jsonl {flags}")
 
 
 @pytest.mark.parametrize(
@@ -252,25 +213,29 @@ def test_a_revision_reaches_every_load(recipe, monkeypatch):
         ("sft --data", "--data needs a file"),
         ("sft --data=", "--data needs a file"),
         ("sft --model=", "--model needs a Hub id"),
-        ("sft --data pairs.jsonl lines.txt --data-weights 1", "has 1 values, and --data has 2"),
+        ("sft --data pairs.jsonl lines.jsonl --data-weights 1", "has 1 values, and --data has 2"),
         ("sft --data-weights 1", "has 1 values, and --data has 0"),
-        ("sft --data pairs.jsonl lines.txt --data-weights 1 0", "above 0"),
-        ("sft --data pairs.jsonl lines.txt --data-weights 1 nan", "above 0"),
+        ("sft --data pairs.jsonl lines.jsonl --data-weights 1 0", "above 0"),
+        ("sft --data pairs.jsonl lines.jsonl --data-weights 1 nan", "above 0"),
         ("sft --data pairs.jsonl tickets.csv", r"In tickets\.csv: "),
         ("sft --columns prompt=ticket", "--data, which isn't given"),
         ("sft --revision v1", "needs a --model on the Hub"),
         ("pretrain_gpt2 --model model --revision v1", "needs a --model on the Hub"),
         ("sft --chat-template missing.jinja", r"can't read missing\.jinja"),
-        ("sft --chat-template lines.txt", "has no chat template"),
+        ("sft --chat-template tickets.csv", "has no chat template"),
         ("sft --chat-template model/config.json", "has no chat template"),
         ("sft --chat-template broken.jinja", r"broken\.jinja, line 2"),
         ("sft --template-arguments enable_thinking", "takes pairs"),
         ("sft --template-arguments enable_thinking=false", "enable_thinking"),
         ("sft --template-arguments add_generation_prompt=true", "add_generation_prompt"),
-        ("grpo_qwen --chat-template broken.jinja", "--chat-template needs --model and --data"),
+        ("grpo_qwen --chat-template a.jinja", "--chat-template needs --model and --data"),
+        ("grpo_qwen --eval-data pairs.jsonl", "--eval-data needs --data"),
+        ("grpo_qwen --agent=", "--agent is empty"),
+        (f"{GRPO} --data pairs.jsonl --agent a.py:f --instruction Hurry", "--instruction can't go with --agent"),
     ],
 )
 def test_a_flag_that_cannot_work_is_refused(command, message):
+    Path("a.jinja").write_text(TEMPLATE)
     Path("broken.jinja").write_text("{{ messages }}\n{% endfor %}")
     with pytest.raises(UsageError, match=message):
         lean_train(command)
@@ -281,22 +246,13 @@ def test_a_flag_that_cannot_work_is_refused(command, message):
     [
         "seq2seq --chat-template a.jinja",
         "pretrain_gpt2 --template-arguments a=1",
-        "COPIED/sft.py --chat-template a.jinja",
-        "COPIED/sft.py --revision v1",
-        "COPIED/pretrain_gpt2.py --data lines.txt texts.jsonl --data-weights 1 2",
+        "pretrain_gpt2 --merge-lora",
+        "dpo --lora-dropout 0.1",
+        "grpo_qwen --lora-dropout 0.1",
+        "grpo_tools --max-length 8",
     ],
 )
 def test_a_recipe_has_no_flag_that_it_would_ignore(command, capsys):
     with pytest.raises(SystemExit, match="2"):
-        run([word.replace("COPIED", str(COPIED)) for word in command.split()])
+        lean_train(command)
     assert "Unrecognized" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("recipe", "data"), [("sft", "pairs.jsonl lines.txt"), ("pretrain_gpt2", "lines.txt t*.jsonl")]
-)
-def test_a_copied_recipe_trains_as_the_shipped_one_does(recipe, data):
-    flags = f"--data {data} --eval-data lines.txt --max-length 32 --max-steps 2 --output-dir".split()
-    run([str(COPIED / f"{recipe}.py"), *flags, "copied"])
-    run([recipe, *flags, "shipped"])
-    assert_close(load_file("copied/final/model.safetensors"), load_file("shipped/final/model.safetensors"), 0)

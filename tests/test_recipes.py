@@ -1,7 +1,10 @@
 """The supervised recipes, run as a user runs them."""
 
+import copy
+import dataclasses
 import json
 import math
+import pickle
 import shutil
 import subprocess
 import sys
@@ -16,7 +19,7 @@ from ranks import run_ranks
 from safetensors.torch import load_file
 from test_accelerate_config import TRL
 
-from lean_trainer import UsageError, builtin
+from lean_trainer import SingleDevice, TrainConfig, UsageError, builtin
 from lean_trainer.cli.command import run
 
 RECIPES = ("sft", "seq2seq", "pretrain_gpt2")
@@ -83,7 +86,7 @@ def test_dry_run_counts_marks_the_targets_and_writes_nothing(capsys):
     ("command", "shown"),
     [
         ("seq2seq --data seq2seq.jsonl", "Data: 50 rows, 600 tokens, 650 targets"),
-        ("pretrain_gpt2 --data pretrain_gpt2.jsonl --max-length 31", "45 rows, 1,395 tokens, 1,350 targets"),
+        ("pretrain_gpt2 --data pretrain_gpt2.jsonl --max-length 31 --eval-rows 0", "50 rows, 1,550 tokens, 1,500 targets"),
         ("grpo_qwen", "Data: 9,744 rows"),
     ],
 )
@@ -109,22 +112,21 @@ def test_sft_exports_an_adapter_or_the_same_weights_merged():
 
 def test_exact_match_is_that_of_generate_on_the_exported_model():
     pairs = [{"source": source, "target": target} for source, target in (("a", "x"), ("bbb", "yzy"), ("cc", "zz"))]
-    write("train.jsonl", pairs)
-    write("test.jsonl", [*pairs, {"source": "bbb", "target": "yz"}])
-    lean_train("seq2seq --data train.jsonl --eval-data test.jsonl --max-steps 50 --output-dir run")
+    write("pairs.jsonl", [*pairs * 3, {"source": "bbb", "target": "yz"}])  # the output only begins with this target
+    lean_train("seq2seq --data pairs.jsonl --eval-data pairs.jsonl --max-steps 50 --output-dir run")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("run/final")
     saved = transformers.AutoTokenizer.from_pretrained("run/final")
     for pair in pairs:
         output = model.generate(torch.tensor([saved.encode(pair["source"])]), max_new_tokens=8)
         assert saved.decode(output[0], skip_special_tokens=True) == pair["target"]
-    assert [line["eval_exact_match"] for line in records("run") if "eval_loss" in line] == [0, 0.75]
+    assert [line["eval_exact_match"] for line in records("run") if "eval_loss" in line] == [0, 0.9]
 
 
 def test_pretraining_takes_a_models_config_and_not_its_weights():
     decoder("gpt2", n_positions=16).config.save_pretrained("shape")
     tokenizer().save_pretrained("shape")
-    Path("a.txt").write_text("One line of text.\n" * 20)
-    lean_train("pretrain_gpt2 --model shape --data a.txt --batch-size 8")
+    write("a.jsonl", [{"text": f"Line {n:02} of text.."} for n in range(20)])
+    lean_train("pretrain_gpt2 --model shape --data a.jsonl --batch-size 8")
     last = records("runs/pretrain_gpt2/shape-a")[-1]
     assert last["step"] == math.ceil(18 * 18 // 16 / 8)
     assert last["eval_perplexity"] == pytest.approx(math.exp(last["eval_loss"]))
@@ -205,6 +207,36 @@ def test_a_wrong_input_is_an_error_that_names_it(command, message):
         tokenizer().save_pretrained(name)
     with pytest.raises(UsageError, match=message):
         lean_train(command)
+
+
+@pytest.mark.slow
+def test_a_default_yields_to_a_deepspeed_file_and_a_typed_flag_contradicts_it():
+    sections = {"train_batch_size": 25, "optimizer": {"type": "SGD", "params": {"lr": 0.5}}}
+    write("zero.json", [sections])
+    run_ranks(1, with_a_deepspeed_file, Path.cwd())
+    settings = json.loads(Path("run/config.json").read_text())
+    assert (settings["batch_size"], settings["optim"], settings["lr"]) == (25, "sgd", 0.5)
+
+
+def with_a_deepspeed_file(folder):
+    command = "sft --data sft.jsonl --output-dir run --device cpu --strategy deepspeed --deepspeed-config zero.json"
+    for typed in ("--batch-size 32", "--lr 2e-5", "--lr 3e-3", "--optim adamw"):  # each equals a default
+        with pytest.raises(UsageError, match="contradicts"):
+            run_in(folder, [f"{command} {typed}"])
+    run_in(folder, [command])
+
+
+def test_a_config_knows_what_it_was_given():
+    config = dataclasses.replace(TrainConfig(batch_size=32), seed=3).with_defaults(batch_size=4, seed=5, lr=0.1)
+    assert (config.batch_size, config.seed, config.lr) == (32, 3, 0.1)
+    for same in (config, copy.deepcopy(config), pickle.loads(pickle.dumps(config))):
+        assert [same.is_set(name) for name in ("batch_size", "seed", "lr", "eps")] == [True, True, False, False]
+    filled = config.filled(SingleDevice(device="cpu"), batch_size=8, lr=0.2)
+    assert (filled.batch_size, filled.lr, filled.precision) == (32, 0.2, "fp32")
+    assert filled.filled(SingleDevice(device="cpu"), lr=0.3) == filled
+    assert TrainConfig(lr=None, batch_size=None).filled(SingleDevice(device="cpu"), lr=0.2).batch_size == 32
+    with pytest.raises(UsageError, match="no field rate"):
+        config.with_defaults(rate=1)
 
 
 def test_the_documented_recipe_fits_its_line():

@@ -1,6 +1,7 @@
 """Small models and generated tasks, with which the recipes run offline."""
 
 import random
+import re
 from collections.abc import Iterable
 from string import ascii_lowercase
 from typing import Any
@@ -121,7 +122,8 @@ def reversal_task() -> tuple[list[dict[str, str]], list[dict[str, str]]]:
 
 def digits_right(completions: list[str], answer: list[str], **_: Any) -> list[float]:
     """The share of the answer's digits that stand in their right place."""
+    texts = [re.sub("<pad>|<eos>", "", text) for text in completions]  # a model with random weights samples these too
     return [
         sum(a == b for a, b in zip(text, right, strict=False)) / len(right)
-        for text, right in zip(completions, answer, strict=True)
+        for text, right in zip(texts, answer, strict=True)
     ]

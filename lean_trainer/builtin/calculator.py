@@ -70,15 +70,20 @@ def _call_examples(tokenizer: Any, count: int) -> Any:
     return tokenize_rows([chat() for _ in range(count)], tokenizer, max_length=64).rows
 
 
+def _text(reply: dict[str, Any]) -> str:
+    """The reply without special tokens, which a barely trained model samples too."""
+    return re.sub("|".join(["<pad>", "<eos>", *ROLES]), "", reply["content"])
+
+
 def right_answer(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    return [float(turns[-1]["content"] == right) for turns, right in zip(completions, answer, strict=True)]
+    return [float(_text(turns[-1]) == right) for turns, right in zip(completions, answer, strict=True)]
 
 
 def right_call(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
     """Half for each of the question's digits that the first call has. It gives a signal before any answer is right."""
     scores = []
     for prompt, turns in zip(prompts, completions, strict=True):
-        call = re.fullmatch(rf"{re.escape(OPENING)}(\d)\+(\d){re.escape(CLOSING)}", turns[0]["content"])
+        call = re.fullmatch(rf"{re.escape(OPENING)}(\d)\+(\d){re.escape(CLOSING)}", _text(turns[0]))
         digits = zip(call.groups() if call else (), prompt[-1]["content"].split("+"), strict=False)
         scores.append(sum(asked == right for asked, right in digits) / 2)
     return scores

@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 
 from transformers.utils.logging import disable_progress_bar
 
-from lean_trainer.cli import failures, flags, recipe_files
+from lean_trainer.cli import failures, recipe_files
 from lean_trainer.cli.accelerate_config import with_accelerate_config
 from lean_trainer.cli.advice import memory_advice
 from lean_trainer.cli.launch import ADDRESS, SECONDS_AFTER_FAILURE, launch, run_as_rank
 from lean_trainer.cli.layout import Layout
 from lean_trainer.cli.plan import dry_run
 from lean_trainer.cli.show import show
-from lean_trainer.errors import TrainingError, UsageError, printable
-from lean_trainer.strategies.ranks import exit_failed_rank, require_supported_system
+from lean_trainer.errors import TrainingError, UsageError, masked, masked_settings, printable
+from lean_trainer.runtime.ranks import exit_failed_rank, require_supported_system
 from lean_trainer.trainer.signals import exit_on_signals
 
 logger = logging.getLogger("lean_trainer")
@@ -80,14 +80,15 @@ def run(arguments: list[str]) -> None:
 def run_recipe(name: str, words: list[str]) -> None:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")  # read when datasets is imported
     recipe = recipe_files.load(name)
-    config, layout, warnings = flags.parse(recipe, name, words)
+    config, layout, warnings = recipe_files.parse_flags(recipe, name, words)
+    masked_settings(vars(config))  # from here on, errors and warnings hide a flag such as --judge-api-key
     config, layout = with_accelerate_config(config, layout)
     layout.check()
     if layout.starts_ranks(config):
         sys.exit(launch([name, *words], layout.ranks, layout.max_restarts, memory_advice(config, layout)))
     if os.environ.get("RANK", "0") == "0":
         for warning in warnings:
-            logger.warning("%s", printable(warning))
+            logger.warning("%s", printable(masked(warning)))
     disable_progress_bar()
     if getattr(config, "dry_run", False):
         dry_run(recipe, config, layout)

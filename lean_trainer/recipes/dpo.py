@@ -4,38 +4,48 @@ from dataclasses import dataclass
 from functools import partial
 
 from lean_trainer import Strategy, builtin, load_tokenizer
-from lean_trainer.data import tokenize_preferences
+from lean_trainer.data import show_row, tokenize_preferences
 from lean_trainer.models import is_peft
-from lean_trainer.recipe_parts import DecoderFlags, show_outputs, tokenized_splits
+from lean_trainer.recipes import helpers
+from lean_trainer.recipes.flags import DecoderFlags
 from lean_trainer.rl import DPOConfig, DPOTrainer
 
 
 @dataclass(kw_only=True)
-class Config(DecoderFlags, DPOConfig):
-    max_length: int = 1024
-    """The most tokens in a prompt and one reply."""
+class Config(DPOConfig, DecoderFlags):
+    lr: float = 1e-6
+    """The peak learning rate. With LoRA the default is 1e-5."""
+    eval_every: int | None = 100
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
+
+    FREE = DPOConfig.FREE | DecoderFlags.FREE | {"max_length"}  # a resumed run compares the rows themselves
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    options = config.load_options(strategy)
-    tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
-    tokenizer = config.with_chat_template(tokenizer, strategy)
-    tokenize = partial(tokenize_preferences, template_arguments=config.template_values())
-    train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize, builtin.spelling_preferences)
-    if config.dry_run:
-        return
-    model = config.decoder(strategy, built_in=lambda: builtin.small_qwen3(tokenizer, config.seed))
+    config = helpers.with_run_folder(config, "dpo")
     if config.model:
-        config = config.filled(strategy, lr=1e-5 if is_peft(model) else 1e-6, eval_every=100)
+        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
     else:
-        config = config.filled(strategy, lr=2e-3, eval_every=25)
-    trainer = DPOTrainer(
-        model,
-        config.with_output_dir("dpo"),
+        config = config.with_defaults(lr=2e-3, eval_every=25)
+        tokenizer = builtin.byte_tokenizer()
+
+    tokenize = partial(
+        tokenize_preferences,
         tokenizer=tokenizer,
-        train_data=train,
-        eval_data=held_out,
-        strategy=strategy,
+        max_length=config.max_length,
+        model_length=helpers.model_length(config, strategy),
+        template_arguments=helpers.apply_template_flags(config, strategy, tokenizer),
     )
+    train, held_out = helpers.load_data(config, strategy, tokenize, built_in=builtin.spelling_preferences)
+    if config.dry_run:
+        helpers.say(strategy, show_row(train[0], tokenizer))
+        return
+
+    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
+    model = helpers.with_lora(config, model)
+    if config.model and is_peft(model):
+        config = config.with_defaults(lr=1e-5)
+
+    trainer = DPOTrainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)
     trainer.fit()
-    show_outputs(trainer)
+    helpers.show_outputs(trainer)

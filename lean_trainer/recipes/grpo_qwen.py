@@ -1,86 +1,78 @@
 """GRPO on questions with a checkable answer. With no flags, a small Qwen3 learns to reverse digits, offline."""
 
-import json
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from lean_trainer import Strategy, UsageError, builtin, load_tokenizer
-from lean_trainer.errors import printable
-from lean_trainer.grpo_flags import GRPOFlags
-from lean_trainer.loading import load_config
 from lean_trainer.models import is_peft
-from lean_trainer.recipe_parts import show_outputs
+from lean_trainer.recipes import helpers
+from lean_trainer.recipes.flags import GRPOFlags
 from lean_trainer.rl import GRPOTrainer
-from lean_trainer.rl.answers import INSTRUCTION, answer_reward, format_reward
+from lean_trainer.rl.answers import answer_reward, format_reward
 
 REAL_JOB = "lean-train grpo_qwen --model Qwen/Qwen2.5-0.5B-Instruct --data openai/gsm8k"
+BUILT_IN = {"lr": 1e-3, "batch_size": 32, "max_new_tokens": 4, "reward_weights": ()}
 
 
 @dataclass(kw_only=True)
 class Config(GRPOFlags):
-    pass
+    instruction: str = "Reason step by step, then end with a line of the form '#### <answer>'."
+    """Text to add to each prompt's last message. With your own rewards the default is none."""
+    reward_weights: tuple[float, ...] = (1.0, 0.2)
+    """The weights of the right answer and of its format. With your own rewards: one for each, by default 1."""
+    batch_size: int = 8
+    """Prompts in a step, over all ranks."""
+    lr: float = 2e-6
+    """The peak learning rate. With LoRA the default is 2e-5."""
+    eval_every: int | None = 50
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
 
 
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
-    name = Path(config.model).name if config.model else f"built-in-seed-{config.seed}"
-    config = replace(config, output_dir=config.output_dir or f"runs/grpo_qwen/{name}")
-    trainer = (real_job if config.model else built_in_job)(config, strategy)
-    if trainer is None:
-        return
-    trainer.fit()
-    if strategy.is_main:
-        show_before_and_after(Path(str(config.output_dir)))
-    show_outputs(trainer)
-    if strategy.is_main and not config.model:
-        print(f"That was the built-in task. For a real model:\n  {REAL_JOB}")
+    config = helpers.with_run_folder(config, "grpo_qwen")
+    if config.model:
+        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
+        rewards: list = [answer_reward, format_reward]
+    else:
+        helpers.say(strategy, "The built-in task: a small Qwen3, from random weights, learns to reverse four digits.")
+        config = config.with_defaults(**BUILT_IN, max_steps=None if config.epochs else 300)
+        tokenizer = builtin.character_tokenizer("0123456789=")
+        rewards = [builtin.digits_right]
+    if config.has_user_rewards:
+        config = config.with_defaults(instruction="", reward_weights=())
+        rewards = helpers.user_rewards(config, strategy)
+    tools = helpers.user_tools(config)
 
-
-def real_job(config: Config, strategy: Strategy) -> GRPOTrainer | None:
-    name, options = str(config.model), config.load_options(strategy)
-    model_config = load_config(name, **options)
-    tokenizer = config.with_chat_template(load_tokenizer(name, **options), strategy)
-    train, held_out = config.prompt_splits(strategy, tokenizer, model_config, instruction=INSTRUCTION)
+    # A row is {"prompt": the question and the instruction, "answer": ...}. The rewards get its other columns by name.
+    template_arguments = helpers.apply_template_flags(config, strategy, tokenizer)
+    train, held_out = helpers.load_prompts(
+        config, strategy, tokenizer, rewards=rewards, tools=tools, built_in=builtin.reversal_task
+    )
+    episode_options = helpers.episode_options(config)
     if config.dry_run:
-        return None
-    model = config.decoder(strategy)
-    config = config.filled(strategy, lr=2e-5 if is_peft(model) else 2e-6, batch_size=8, eval_every=50)
-    return config.trainer(
+        return
+
+    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
+    model = helpers.with_lora(config, model)
+    if config.model and is_peft(model):
+        config = config.with_defaults(lr=2e-5)
+
+    # Each step samples group_size replies to each prompt, scores them, and moves toward the better ones of each group.
+    trainer = GRPOTrainer(
         model,
-        strategy,
+        config,
         tokenizer=tokenizer,
         train_data=train,
         eval_data=held_out,
-        rewards=[answer_reward, format_reward],
-        weights=(1.0, 0.2),
+        rewards=rewards,
+        tools=tools,
+        template_arguments=template_arguments,
+        strategy=strategy,
+        **episode_options,
     )
-
-
-def built_in_job(config: Config, strategy: Strategy) -> GRPOTrainer | None:
-    train, held_out = config.built_in_splits(strategy, *builtin.reversal_task(), real_job=REAL_JOB)
-    if config.dry_run:
-        return None
-    if strategy.is_main:
-        print("The built-in task: a small Qwen3, from random weights, learns to reverse four digits by GRPO alone.")
-    tokenizer = builtin.character_tokenizer("0123456789=")
-    model = config.decoder(strategy, built_in=lambda: builtin.small_qwen3(tokenizer, config.seed))
-    config = config.filled(strategy, lr=1e-3, batch_size=32, eval_every=50, max_steps=None if config.epochs else 300)
-    if config.max_new_tokens == Config.max_new_tokens:
-        config = replace(config, max_new_tokens=4)
-        if strategy.is_main:
-            print(f"On this task the default --max-new-tokens {Config.max_new_tokens} is lowered to 4.")
-    rewards = [builtin.digits_right]
-    return config.trainer(model, strategy, tokenizer=tokenizer, train_data=train, eval_data=held_out, rewards=rewards)
-
-
-def show_before_and_after(folder: Path) -> None:
-    with (folder / "completions.jsonl").open(encoding="utf-8") as file:
-        samples = [sample for sample in map(json.loads, file) if sample["split"] == "eval"]
-    before = [sample for sample in samples if sample["step"] == samples[0]["step"] and sample["prompt"]]
-    after = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
-    for old in before[:3]:
-        for new in [sample for sample in after if sample["prompt"] == old["prompt"]][:1]:
-            print(printable(old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])))
-            print(f"  before (reward {old['reward']}): {old['completion']!r}")
-            print(f"  after  (reward {new['reward']}): {new['completion']!r}\n")
+    trainer.fit()
+    helpers.show_before_and_after(trainer)
+    helpers.show_outputs(trainer)
+    if not config.model:
+        helpers.say(strategy, f"That was the built-in task. For a real model:\n  {REAL_JOB}")

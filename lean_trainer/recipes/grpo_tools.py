@@ -1,88 +1,82 @@
 """GRPO with a calculator. With no flags, a small Qwen3 learns to call it and to report its result, offline."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from lean_trainer import Strategy, UsageError, load_tokenizer
 from lean_trainer.builtin.calculator import calculator_tokenizer, right_answer, right_call, sum_task, warmed_up_model
-from lean_trainer.grpo_flags import GRPOFlags
-from lean_trainer.loading import load_config
 from lean_trainer.models import is_peft
-from lean_trainer.recipe_parts import show_outputs
+from lean_trainer.recipes import helpers
+from lean_trainer.recipes.flags import GRPOFlags
 from lean_trainer.rl import GRPOTrainer, calculator
 from lean_trainer.rl.answers import answer_reward, format_reward
 
 REAL_JOB = "lean-train grpo_tools --model Qwen/Qwen2.5-0.5B-Instruct --data openai/gsm8k"
-INSTRUCTION = "Use the tools for any arithmetic, then end with a line of the form '#### <answer>'."
+BUILT_IN = {
+    "lr": 1e-3,
+    "batch_size": 16,
+    "max_new_tokens": 6,
+    "max_turns": 2,
+    "reward_weights": (0.3, 0.7),
+    "kl_coefficient": 0.05,  # the starting model draws every digit equally often, so this keeps the policy exploring
+}
 
 
 @dataclass(kw_only=True)
 class Config(GRPOFlags):
-    kl_coefficient: float | None = None  # type: ignore[assignment]
-    """The weight of a KL penalty toward the starting policy. Unset: 0.05 on the built-in task, and otherwise 0."""
+    instruction: str = "Use the tools for any arithmetic, then end with a line of the form '#### <answer>'."
+    """Text to add to each prompt's last message. With your own rewards the default is none."""
+    reward_weights: tuple[float, ...] = (1.0, 0.2)
+    """The weights of the right answer and of its format. With your own rewards: one for each, by default 1."""
+    batch_size: int = 8
+    """Prompts in a step, over all ranks."""
+    lr: float = 2e-6
+    """The peak learning rate. With LoRA the default is 2e-5."""
+    eval_every: int | None = 50
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
 
 
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
-    name = Path(config.model).name if config.model else f"built-in-seed-{config.seed}"
-    config = replace(config, output_dir=config.output_dir or f"runs/grpo_tools/{name}")
-    trainer = (real_job if config.model else built_in_job)(config, strategy)
-    if trainer is None:
+    config = helpers.with_run_folder(config, "grpo_tools")
+    if config.model:
+        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
+        rewards: list = [answer_reward, format_reward]
+    else:
+        helpers.say(strategy, "The built-in task: a small Qwen3 is shown how a call looks, and learns to add with it.")
+        config = config.with_defaults(**BUILT_IN, max_steps=None if config.epochs else 300)
+        tokenizer = calculator_tokenizer()
+        rewards = [right_answer, right_call]
+    if config.has_user_rewards:
+        config = config.with_defaults(instruction="", reward_weights=())
+        rewards = helpers.user_rewards(config, strategy)
+    tools = helpers.user_tools(config, default=[calculator])
+
+    # A row is {"prompt": the question and the instruction, "answer": ...}. The chat template adds the tools' schemas.
+    template_arguments = helpers.apply_template_flags(config, strategy, tokenizer)
+    train, held_out = helpers.load_prompts(config, strategy, tokenizer, rewards=rewards, tools=tools, built_in=sum_task)
+    episode_options = helpers.episode_options(config)
+    if config.dry_run:
         return
+
+    model = helpers.load_decoder(config, strategy) if config.model else warmed_up_model(tokenizer, config.seed)
+    model = helpers.with_lora(config, model)
+    if config.model and is_peft(model):
+        config = config.with_defaults(lr=2e-5)
+
+    # In an episode the model replies, its calls are run, and it reads their results, until a reply has no call.
+    trainer = GRPOTrainer(
+        model,
+        config,
+        tokenizer=tokenizer,
+        train_data=train,
+        eval_data=held_out,
+        rewards=rewards,
+        tools=tools,
+        template_arguments=template_arguments,
+        strategy=strategy,
+        **episode_options,
+    )
     trainer.fit()
-    show_outputs(trainer)
-    if strategy.is_main:
-        print(f"To see its episodes: lean-train --show {config.output_dir}")
-
-
-def real_job(config: Config, strategy: Strategy) -> GRPOTrainer | None:
-    name, options = str(config.model), config.load_options(strategy)
-    model_config = load_config(name, **options)
-    tokenizer = config.with_chat_template(load_tokenizer(name, **options), strategy)
-    train, held_out = config.prompt_splits(
-        strategy, tokenizer, model_config, instruction=INSTRUCTION, tools=[calculator]
-    )
-    if config.dry_run:
-        return None
-    model = config.decoder(strategy)
-    lr = 2e-5 if is_peft(model) else 2e-6
-    config = config.filled(strategy, lr=lr, batch_size=8, eval_every=50, kl_coefficient=0.0)
-    return config.trainer(
-        model,
-        strategy,
-        tokenizer=tokenizer,
-        train_data=train,
-        eval_data=held_out,
-        rewards=[answer_reward, format_reward],
-        weights=(1.0, 0.2),
-        tools=[calculator],
-    )
-
-
-def built_in_job(config: Config, strategy: Strategy) -> GRPOTrainer | None:
-    train, held_out = config.built_in_splits(strategy, *sum_task(), real_job=REAL_JOB)
-    if config.dry_run:
-        return None
-    if strategy.is_main:
-        print("The built-in task: a small Qwen3 is shown only how a call looks, and learns by GRPO to add with it.")
-    tokenizer = calculator_tokenizer()
-    model = config.decoder(strategy, built_in=lambda: warmed_up_model(tokenizer, config.seed))
-    steps = None if config.epochs else 300
-    config = config.filled(strategy, lr=1e-3, batch_size=16, eval_every=50, max_steps=steps, max_turns=2)
-    if config.max_new_tokens == Config.max_new_tokens:
-        config = replace(config, max_new_tokens=6)
-        if strategy.is_main:
-            print(f"On this task the default --max-new-tokens {Config.max_new_tokens} is lowered to 6.")
-    # The warmed-up model draws every digit equally often, so a pull toward it keeps the policy exploring.
-    config = config.filled(strategy, kl_coefficient=0.05)
-    return config.trainer(
-        model,
-        strategy,
-        tokenizer=tokenizer,
-        train_data=train,
-        eval_data=held_out,
-        rewards=(right_answer, right_call),
-        weights=(0.3, 0.7),
-        tools=[calculator],
-    )
+    helpers.show_outputs(trainer)
+    helpers.say(strategy, f"To see its episodes: lean-train --show {config.output_dir}")

@@ -2,20 +2,30 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from lean_trainer import Strategy, Trainer, UsageError, builtin, load_model, load_tokenizer
-from lean_trainer.data import tokenize_pairs
-from lean_trainer.models import FrozenCopy
-from lean_trainer.recipe_parts import RecipeFlags, show_outputs, tokenized_splits
+from transformers import GenerationConfig
 
-SPARE_TOKENS = 4  # generated beyond the target's length, so that an output that doesn't stop isn't a match
+from lean_trainer import Strategy, Trainer, UsageError, builtin, load_model, load_tokenizer
+from lean_trainer.data import show_row, tokenize_pairs
+from lean_trainer.models import FrozenCopy
+from lean_trainer.recipes import helpers
+from lean_trainer.recipes.flags import RecipeFlags
+
+TOKEN_IDS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(kw_only=True)
 class Config(RecipeFlags):
-    max_length: int = 512
-    """The most tokens in a source, and in a target."""
+    lr: float = 1e-4
+    """The peak learning rate."""
+    eval_every: int | None = 100
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
+    max_length: int | None = None
+    """Cut sources and targets to this many tokens. Unset: nothing is cut, and a row too long is left out."""
+
+    FREE = RecipeFlags.FREE | {"max_length"}  # a resumed run compares the rows themselves
 
 
 class ExactMatchTrainer(Trainer):
@@ -24,6 +34,9 @@ class ExactMatchTrainer(Trainer):
         # Generate with an unsharded copy: a sharded model would hang when ranks finish at different times.
         whole = FrozenCopy(self.model, self.strategy.device, self.learner.dtype)
         whole.load(self.learner.named_weights())
+        # Plain greedy decoding: the model's own config may hold beams, penalties or a minimum length.
+        own = whole.model.generation_config
+        whole.model.generation_config = GenerationConfig(**{name: getattr(own, name) for name in TOKEN_IDS})
         mine = self.strategy.shard(self.eval_data if rows is None else rows)
         size = self.config.micro_batch_size or 32
         matches = [match for at in range(0, len(mine), size) for match in self.matches(whole, mine[at : at + size])]
@@ -31,36 +44,47 @@ class ExactMatchTrainer(Trainer):
         return results | {"exact_match": sum(matches) / len(matches)}
 
     def matches(self, whole: FrozenCopy, rows: list[Any]) -> list[bool]:
-        sources = self.tokenizer.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
-        targets = [row["labels"] for row in rows]
-        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": max(map(len, targets)) + SPARE_TOKENS}
-        outputs = whole.model.generate(**sources.to(whole.device), **greedy)
-        got, wanted = (self.tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (outputs, targets))
-        return [text.strip() == target.strip() for text, target in zip(got, wanted, strict=True)]
+        tokenizer = self.tokenizer
+        sources = tokenizer.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
+        # Labels end with EOS, so an output that doesn't stop there has one token too many, and isn't a match.
+        longest = max(len(row["labels"]) for row in rows)
+        outputs = whole.model.generate(**sources.to(whole.device), max_new_tokens=longest).tolist()
+        # Leave out only the special tokens that surround every target. Others, such as <unk>, are part of the text.
+        around = {*tokenizer(text_target="")["input_ids"], tokenizer.eos_token_id, tokenizer.pad_token_id}
+
+        def text(ids: list[int]) -> str:
+            return tokenizer.decode([token for token in ids if token >= 0 and token not in around]).strip()
+
+        def target(row: dict[str, Any]) -> str:  # a row that came tokenised has no text
+            return row.get("target", "").strip().removesuffix(tokenizer.eos_token or "").strip() or text(row["labels"])
+
+        return [text(ids[1:][: len(row["labels"])]) == target(row) for ids, row in zip(outputs, rows, strict=True)]
 
 
 def main(config: Config, strategy: Strategy) -> None:
     warnings.filterwarnings("ignore", "Version v4.12.0")  # EncoderDecoderModel's notice about an old change
-    options = config.load_options(strategy)
-    tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
-    train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize_pairs, builtin.spelling_pairs)
-    if config.dry_run:
-        return
+    config = helpers.with_run_folder(config, "seq2seq")
+    options = helpers.load_options(config, strategy)
     if config.model:
-        model = load_model(config.model, **options)
-        config = config.filled(strategy, lr=1e-4, eval_every=100)
+        tokenizer = load_tokenizer(config.model, **options)
     else:
-        model = builtin.small_bert_to_bert(tokenizer, config.seed)
-        config = config.filled(strategy, lr=3e-3, eval_every=50)
+        config = config.with_defaults(lr=3e-3, eval_every=50)
+        tokenizer = builtin.byte_tokenizer()
+
+    limits = {"max_length": config.max_length, "model_length": helpers.model_length(config, strategy)}
+    tokenize = partial(tokenize_pairs, tokenizer=tokenizer, keep_text=True, **limits)
+    train, held_out = helpers.load_data(config, strategy, tokenize, built_in=builtin.spelling_pairs)
+    train = train.remove_columns("target")  # only exact match reads the text
+    if config.dry_run:
+        helpers.say(strategy, show_row(train[0], tokenizer))
+        return
+
+    model = load_model(config.model, **options) if config.model else builtin.small_bert_to_bert(tokenizer, config.seed)
     if not model.config.is_encoder_decoder:
         raise UsageError(f"{config.model} is not an encoder-decoder. For a decoder, use the sft recipe.")
+
     trainer = ExactMatchTrainer(
-        model,
-        config.with_output_dir("seq2seq"),
-        train_data=train,
-        eval_data=held_out,
-        tokenizer=tokenizer,
-        strategy=strategy,
+        model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy
     )
     trainer.fit()
-    show_outputs(trainer)
+    helpers.show_outputs(trainer)

@@ -4,37 +4,53 @@ from dataclasses import dataclass
 from functools import partial
 
 from lean_trainer import Strategy, Trainer, builtin, load_tokenizer
-from lean_trainer.data import tokenize_rows
+from lean_trainer.data import show_row, tokenize_rows
 from lean_trainer.models import is_peft
-from lean_trainer.recipe_parts import DecoderFlags, show_outputs, tokenized_splits
+from lean_trainer.recipes import helpers
+from lean_trainer.recipes.flags import DecoderFlags
 
 
 @dataclass(kw_only=True)
 class Config(DecoderFlags):
-    max_length: int = 1024
-    """The most tokens in a row."""
+    lr: float = 2e-5
+    """The peak learning rate. With LoRA the default is 2e-4."""
+    eval_every: int | None = 100
+    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
+    max_length: int | None = None
+    """Cut rows to this many tokens. Unset: nothing is cut, and a row too long for the model is left out."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapter's input."""
+
+    FREE = DecoderFlags.FREE | {"max_length"}  # a resumed run compares the rows themselves
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    options = config.load_options(strategy)
-    tokenizer = load_tokenizer(config.model, **options) if config.model else builtin.byte_tokenizer()
-    tokenizer = config.with_chat_template(tokenizer, strategy)
-    tokenize = partial(tokenize_rows, template_arguments=config.template_values())
-    train, held_out = tokenized_splits(config, strategy, tokenizer, tokenize, builtin.spelling_chats)
-    if config.dry_run:
-        return
-    model = config.decoder(strategy, built_in=lambda: builtin.small_qwen3(tokenizer, config.seed))
+    config = helpers.with_run_folder(config, "sft")
     if config.model:
-        config = config.filled(strategy, lr=2e-4 if is_peft(model) else 2e-5, eval_every=100)
+        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
     else:
-        config = config.filled(strategy, lr=3e-3, eval_every=50)
-    trainer = Trainer(
-        model,
-        config.with_output_dir("sft"),
-        train_data=train,
-        eval_data=held_out,
+        config = config.with_defaults(lr=3e-3, eval_every=50)
+        tokenizer = builtin.byte_tokenizer()
+
+    model_length = helpers.model_length(config, strategy)
+    tokenize = partial(
+        tokenize_rows,
         tokenizer=tokenizer,
-        strategy=strategy,
+        max_length=config.max_length,
+        model_length=model_length,
+        template_arguments=helpers.apply_template_flags(config, strategy, tokenizer),
     )
+    longest = min(filter(None, [config.max_length, model_length]), default=None)  # a long .txt is read in such pieces
+    train, held_out = helpers.load_data(config, strategy, tokenize, built_in=builtin.spelling_chats, max_length=longest)
+    if config.dry_run:
+        helpers.say(strategy, show_row(train[0], tokenizer))
+        return
+
+    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
+    model = helpers.with_lora(config, model, dropout=config.lora_dropout)
+    if config.model and is_peft(model):
+        config = config.with_defaults(lr=2e-4)
+
+    trainer = Trainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)
     trainer.fit()
-    show_outputs(trainer)
+    helpers.show_outputs(trainer)

@@ -142,13 +142,12 @@ class TrainConfig:
 
         Those fields then count as set. A file that contradicts a field that was set is an error.
         """
+        defaults = {name: value for name, value in defaults.items() if value != "own"}  # MOVED
         given = {name: getattr(self, name) if self.is_set(name) else None for name in (*FILE_SETTINGS, *defaults)}
         if self.precision == "auto":
             given["precision"] = None
             defaults.setdefault("precision", default_precision(strategy.device))
-        given["algorithm"] = given["optim"]  # MOVED
-        settled = given | strategy.fill(given)
-        settled["optim"] = settled.pop("algorithm") or settled["optim"]  # MOVED
+        settled = given | strategy.fill({name: given[name] for name in FILE_SETTINGS})
         changes = defaults | {name: value for name, value in settled.items() if value is not None}
         for name in settled.keys() - changes.keys():
             if self.is_set(name):  # to None, which asks for the default

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from lean_trainer.errors import UsageError
-from lean_trainer.strategies.base import OptimizerFactory
+from lean_trainer.strategies.optimizers import OptimizerFactory, optimizer_name
 from lean_trainer.trainer.config import TrainConfig
 
-DEFAULT_LR = 5e-5  # MOVED
+DEFAULT_LR = "own"  # MOVED
 
 
 def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory:
@@ -39,7 +39,7 @@ def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory
 
 def refuse_unused_settings(config: TrainConfig, optimizer: torch.optim.Optimizer) -> None:
     """Refuse a setting for the default optimizer, unless the user's own optimizer has that value too."""
-    groups, kind = optimizer.param_groups, type(optimizer).__name__
+    groups, kind = optimizer.param_groups, optimizer_name(optimizer)
     own = {name: [group.get(name) for group in groups] for name in ("eps", "weight_decay")}
     own["betas"] = [tuple(group.get("betas", ())) for group in groups]
     own["optim"] = [kind.lower()]
@@ -61,7 +61,7 @@ def group_rates(optimizer: torch.optim.Optimizer) -> list[float]:
     """The rates that the optimizer's groups were built with."""
     if any(group.get("lr") is None for group in optimizer.param_groups):
         raise UsageError(
-            f"The trainer sets the learning rate, and this {type(optimizer).__name__} has lr=None. "
+            f"The trainer sets the learning rate, and this {optimizer_name(optimizer)} has lr=None. "
             "Give it a number (for transformers' Adafactor, with relative_step=False)."
         )
     return [float(group["lr"]) for group in optimizer.param_groups]

@@ -1,0 +1,233 @@
+"""What recipes do with their shared flags, and what they print."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lean_trainer.data import load_splits
+from lean_trainer.data.chat.template import read_template_arguments, require_used, set_chat_template
+from lean_trainer.data.files.rows import row_at
+from lean_trainer.errors import UsageError, printable
+from lean_trainer.models import add_lora, freeze_towers, is_decoder, is_peft, max_positions
+from lean_trainer.models.loading import load_config, load_model, load_tokenizer
+from lean_trainer.recipes.flags import DecoderFlags, GRPOFlags, RecipeFlags
+from lean_trainer.rl import RewardModel, VLLMSampler
+from lean_trainer.rl.prompts import Prompts, prepare_prompts
+from lean_trainer.rl.rewards import Rewards
+from lean_trainer.rl.tools import schema_of
+from lean_trainer.runtime.user_code import find_in_file
+from lean_trainer.strategies import Strategy
+from lean_trainer.trainer import Trainer
+
+__all__ = [
+    "apply_template_flags",
+    "episode_options",
+    "load_data",
+    "load_decoder",
+    "load_options",
+    "load_prompts",
+    "model_length",
+    "say",
+    "show_before_and_after",
+    "show_outputs",
+    "user_rewards",
+    "user_tools",
+    "with_lora",
+    "with_run_folder",
+]
+
+Flags = TypeVar("Flags", bound=RecipeFlags)
+Function = Callable[..., Any]
+BUILT_IN_LENGTH = 2048  # the positions of builtin.small_qwen3 and small_bert_to_bert
+
+
+def with_run_folder(config: Flags, recipe: str) -> Flags:
+    """Without --output-dir, a run goes to runs/RECIPE/, under a name made of its model and its data."""
+    name = Path(config.model or "built-in").name
+    if isinstance(config, GRPOFlags):
+        name += "" if config.model else f"-seed-{config.seed}"
+    elif config.data:
+        first, *others = [config.data] if isinstance(config.data, str) else config.data
+        name += "-" + re.sub(r"[*?]+", "all", Path(first).stem) + (f"-and-{len(others)}-more" if others else "")
+    return replace(config, output_dir=config.output_dir or f"runs/{recipe}/{name}")
+
+
+def load_options(config: RecipeFlags, strategy: Strategy) -> dict[str, Any]:
+    """The keywords for `load_model`, `load_config` and `load_tokenizer`."""
+    return {"strategy": strategy, "trust_remote_code": config.trust_remote_code, "revision": config.revision}
+
+
+def model_length(config: RecipeFlags, strategy: Strategy) -> int | None:
+    """The most tokens that the model takes in a row, or None if it has no limit. No weights are read."""
+    if not config.model:
+        return BUILT_IN_LENGTH
+    try:
+        model_config = load_config(config.model, **load_options(config, strategy))
+    except UsageError:
+        if config.dry_run:  # the rows can still be counted, and the memory plan will name this error
+            return None
+        raise
+    # Of an encoder-decoder made of two models, this is the encoder's limit.
+    return max_positions(getattr(model_config, "encoder", model_config).get_text_config())
+
+
+def load_decoder(config: DecoderFlags, strategy: Strategy) -> Any:
+    model = load_model(str(config.model), quantize=config.quantize, **load_options(config, strategy))
+    if not is_decoder(model):
+        hint = " For an encoder-decoder, use the seq2seq recipe." if model.config.is_encoder_decoder else ""
+        raise UsageError(f"{config.model} is not a decoder that continues text.{hint}")
+    return model
+
+
+def with_lora(config: DecoderFlags, model: Any, *, dropout: float = 0.0) -> Any:
+    """The model with the adapter that the flags ask for, if any. Its vision and audio encoders are frozen."""
+    return add_lora(
+        freeze_towers(model),
+        config.lora_rank,
+        seed=config.seed,
+        targets=config.lora_targets,
+        alpha=config.lora_alpha,
+        dropout=dropout,
+        train_whole=config.lora_train_whole,
+    )
+
+
+def apply_template_flags(config: DecoderFlags, strategy: Strategy, tokenizer: Any) -> dict[str, Any]:
+    """Give the tokenizer --chat-template. Returns --template-arguments, to pass as `template_arguments=`."""
+    if config.chat_template is not None:
+        load = partial(load_tokenizer, strategy=strategy, trust_remote_code=config.trust_remote_code)
+        set_chat_template(tokenizer, config.chat_template, load)
+    arguments = read_template_arguments(config.template_arguments)
+    require_used(tokenizer, arguments)
+    return arguments
+
+
+def load_data(config: RecipeFlags, strategy: Strategy, prepare: Function, **options: Any) -> tuple[Any, Any]:
+    """`load_splits` with the data flags: the training rows, and the held-out ones or None."""
+    return load_splits(
+        config.data,
+        prepare=prepare,
+        eval_data=config.eval_data,
+        eval_rows=config.eval_rows,
+        weights=config.data_weights,
+        columns=config.columns,
+        allow_left_out=config.allow_left_out,
+        quiet=not strategy.is_main,
+        **options,
+    )
+
+
+def load_prompts(
+    config: GRPOFlags,
+    strategy: Strategy,
+    tokenizer: Any,
+    *,
+    rewards: Sequence[Function],
+    tools: Sequence[Function],
+    built_in: Function,
+) -> tuple[Any, Any]:
+    """GRPO's training and held-out rows. Those of --data get the instruction, and must leave room for a reply."""
+    if not config.model:
+        flags = ("chat_template", "template_arguments", "instruction", "max_prompt_tokens", "sampler_url")
+        _refuse(config, flags, "needs --model and --data")
+    if config.agent:
+        _refuse(config, ("instruction", "max_prompt_tokens"), "can't go with --agent, which writes its own prompts")
+    if config.agent or not config.model:
+        train, held_out = load_data(config, strategy, lambda rows: rows, built_in=built_in, by_line=True)
+        if config.dry_run:
+            say(strategy, f"{row_at(train, 0)!r:.2000}")
+        Rewards(rewards, ()).check(row_at(train, 0))
+        return train, held_out
+
+    model_config = load_config(config.model, **load_options(config, strategy))
+    arguments, schemas = read_template_arguments(config.template_arguments), [schema_of(t) for t in tools] or None
+    prepare = partial(
+        prepare_prompts,
+        tokenizer=tokenizer,
+        model_config=model_config,
+        config=config,
+        instruction=config.instruction,
+        max_prompt_tokens=config.max_prompt_tokens,
+        template_arguments=arguments,
+        tools=schemas,
+    )
+    train, held_out = load_data(config, strategy, prepare, by_line=True)
+    row = row_at(train, 0)
+    if config.dry_run:
+        say(strategy, tokenizer.decode(Prompts(tokenizer, model_config, config, arguments, schemas).of(row).ids))
+        others = {name: value for name, value in row.items() if name != "prompt"}
+        say(strategy, f"Other columns: {others!r:.2000}")
+    Rewards(rewards, ()).check(row)  # now, and not once the model is loaded
+    return train, held_out
+
+
+def _refuse(config: GRPOFlags, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if config.is_set(name) and getattr(config, name):
+            raise UsageError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def user_rewards(config: GRPOFlags, strategy: Strategy) -> list[Function]:
+    """The functions of --reward, and then --reward-model."""
+    rewards = [find_in_file("--reward", each) for each in config.reward]
+    if config.reward_model and not config.dry_run:
+        rewards.append(RewardModel(config.reward_model, strategy=strategy, trust_remote_code=config.trust_remote_code))
+    return rewards
+
+
+def user_tools(config: GRPOFlags, *, default: Sequence[Function] = ()) -> list[Function]:
+    """The functions of --tool. `default` is for a run with no --tool, --environment or --agent."""
+    if config.tool or config.environment or config.agent:
+        return [find_in_file("--tool", each) for each in config.tool]
+    return list(default)
+
+
+def episode_options(config: GRPOFlags) -> dict[str, Any]:
+    """The keywords of `GRPOTrainer` that --environment, --agent, --response-template and --sampler-url stand for."""
+    options: dict[str, Any] = {}
+    if config.environment:
+        options["environment"] = find_in_file("--environment", config.environment)
+    if config.agent:
+        options["agent"] = find_in_file("--agent", config.agent)
+    if config.response_template:
+        try:
+            options["response_template"] = json.loads(Path(config.response_template).read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"--response-template {config.response_template} can't be read as JSON: {error}") from None
+    if config.sampler_url and not config.dry_run:
+        folder = config.sampler_dir or Path(str(config.output_dir), "sampler")
+        options["sampler"] = VLLMSampler(config.sampler_url, folder=folder, api_key=os.environ.get("VLLM_API_KEY"))
+    return options
+
+
+def say(strategy: Strategy, text: str) -> None:
+    """Print once, on the main rank, with any terminal escapes in the text made harmless."""
+    if strategy.is_main:
+        print(printable(text))
+
+
+def show_outputs(trainer: Trainer) -> None:
+    folder = Path(str(trainer.config.output_dir))
+    say(trainer.strategy, f"The model is in {folder / 'final'}, and its curves are in {folder / 'curves.png'}.")
+    if trainer.config.merge_lora and not is_peft(trainer.model):
+        say(trainer.strategy, "It has no adapter (--lora-rank), so --merge-lora had nothing to merge.")
+
+
+def show_before_and_after(trainer: Trainer) -> None:
+    """Three held-out prompts, each with its completions from the first evaluation and from the last."""
+    if not trainer.strategy.is_main:
+        return
+    with Path(str(trainer.config.output_dir), "completions.jsonl").open(encoding="utf-8") as file:
+        samples = [sample for sample in map(json.loads, file) if sample["split"] == "eval"]
+    before = [sample for sample in samples if sample["step"] == samples[0]["step"] and sample["prompt"]]
+    after = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
+    for old in before[:3]:
+        for new in [sample for sample in after if sample["prompt"] == old["prompt"]][:1]:
+            print(printable(old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])))
+            print(f"  before (reward {old['reward']}): {old['completion']!r}")
+            print(f"  after  (reward {new['reward']}): {new['completion']!r}\n")
