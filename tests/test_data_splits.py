@@ -115,6 +115,13 @@ def test_a_question_with_more_answers_than_eval_rows_is_held_out_whole():
     assert held_out[0]["prompt"] not in {row["prompt"] for row in train}
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_no_row_of_an_eval_file_is_trained_on_though_few_are_evaluated(streaming):
+    texts("a.jsonl", 5)
+    train, held_out = splits("*.jsonl", eval_data=texts("b.jsonl", 20), eval_rows=2, streaming=streaming)
+    assert (len(train), len(held_out)) == (5, 2)
+
+
 def test_data_that_is_all_held_out_is_refused():
     with pytest.raises(UsageError, match="leaves none to train on"):
         splits(texts("a.jsonl", 5), eval_data=["a.jsonl", texts("b.jsonl", 5)])

@@ -31,7 +31,8 @@ def hold_out(keys: np.ndarray, sources: np.ndarray, most: int, *, last: bool = F
         own = groups[sources == source]
         room = len(own) // MAX_SHARE
         candidates = own[np.sort(np.unique(own, return_index=True)[1])]  # each group once, in the file's order
-        candidates = candidates[sizes[candidates] <= room]
+        # A group that is larger than the share would cost training rows, so it is taken only if all are that large.
+        candidates = candidates[sizes[candidates] <= min(max(share, sizes[candidates].min()), room)]
         if not share or not len(candidates):
             continue
         count = max(round(min(share, room) / sizes[candidates].mean()), 1)

@@ -1,7 +1,7 @@
 """`load_splits`: how every recipe gets its training and held-out rows."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -196,7 +196,12 @@ def _split_streams(
     if files and files == eval_files:
         say("--data and --eval-data are the same texts, so the held-out ones are trained on")
         held_out, eval_files = set(), set()
-    stream = mix_streams(parts, weights, lambda part: _documents(_Named(part), held_out))
+
+    def training_texts(part: Part) -> Iterable[Row]:
+        own = set(checksums([part]).values())
+        return () if own and own <= eval_files else _documents(_Named(part), held_out)
+
+    stream = mix_streams(parts, weights, training_texts)
     # A resumed run must leave out the same texts. Other --eval-data that shares no file with --data changes nothing.
     stream.info.download_checksums["held out"] = hash_rows(sorted(files & eval_files if eval_parts else held_out))
     return stream, list(_documents(texts, ()))
@@ -213,7 +218,7 @@ class _Named:
             yield row | {ORIGIN: f"Row {number} of {self.part.name}"}
 
 
-def _documents(rows: Any, left_out: Container[str]) -> Iterator[Row]:
+def _documents(rows: Iterable[Row], left_out: Container[str]) -> Iterator[Row]:
     """The rows whose texts aren't `left_out`, with the pieces of a text file joined again. A gap ends a document."""
     begun: Row | None = None
     for row in rows:
