@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock
 
 from lean_trainer.data.files.rows import cleaned, hash_rows, padded_columns
-from lean_trainer.data.limits import MAX_ROW_CHARACTERS
+from lean_trainer.data.rows import MAX_ROW_CHARACTERS
 from lean_trainer.errors import UsageError, printable
 
 MAX_COLUMNS = 500
@@ -55,15 +55,16 @@ def cached_rows(
     features: Any = None,
     make_note: Callable[[], Any] = lambda: None,
     title: str = "the data",
+    retype: Callable[[Any], Any] = lambda features: features,
 ) -> tuple[datasets.Dataset, Any]:
     """The rows stored under `key`, and a JSON note that is made after them.
 
-    Without `features`, the rows are made twice: first to find their types, then to write them. `title` names
-    them in errors.
+    Without `features`, the rows are made twice: first to find their types, which `retype` may change, then to
+    write them. `title` names them in errors.
     """
 
     def make_tables() -> Tables:
-        types = features or _features_of(make_rows(), title)
+        types = features or retype(_features_of(make_rows(), title))
         return types.arrow_schema, _tables(make_rows(), types)
 
     return cached_tables(key, make_tables, make_note=make_note)

@@ -11,7 +11,7 @@ import numpy as np
 from lean_trainer.data.files.mix import Part, by_source
 from lean_trainer.data.files.parse import CONTINUES
 from lean_trainer.data.files.rows import Row, hash_rows, iter_rows, rows_at
-from lean_trainer.data.keys import fold
+from lean_trainer.data.rows import fold
 from lean_trainer.models.structure import IGNORE
 
 MAX_SHARE = 10  # at most one row in this many is held out

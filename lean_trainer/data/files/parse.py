@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lean_trainer.data.files.rows import Row
-from lean_trainer.data.keys import CHAT_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS
-from lean_trainer.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS
+from lean_trainer.data.rows import CHAT_COLUMNS, MAX_DEPTH, MAX_ROW_CHARACTERS, PROMPT_COLUMNS, REPLY_COLUMNS
 from lean_trainer.errors import UsageError, printable
 
 TEXT_SUFFIXES = (".txt", ".md")

@@ -14,7 +14,7 @@ from typing import Any
 from lean_trainer.data.files import parse
 from lean_trainer.data.files.mix import Part, join, mix_streams
 from lean_trainer.data.files.rows import Row, cleaned, hash_contents, is_arrow, iter_rows, map_stream, padded_columns
-from lean_trainer.data.keys import fold
+from lean_trainer.data.rows import fold
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.runtime.private import stream_of
 

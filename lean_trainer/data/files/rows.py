@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lean_trainer.data.keys import TEMPLATE_COLUMNS, fold
+from lean_trainer.data.rows import TEMPLATE_COLUMNS, fold
 from lean_trainer.errors import UsageError
 
 Row = dict[str, Any]

@@ -129,13 +129,14 @@ def _prepared(
 
 def _with_origins(parts: Sequence[Part]) -> Any:
     """The parts as one Dataset, with a column that says where each row is from."""
+    import datasets
     import pyarrow as pa
 
     from lean_trainer.data.files.cache import use_exact_json
 
     table = join([part.rows for part in parts])
     if len(table) != len(table.data):  # a selection, which `add_column` would copy to a file that all ranks write
-        table = table.flatten_indices(keep_in_memory=True)
+        table = datasets.Dataset(table.with_format("arrow")[:].combine_chunks(), info=table.info)
     table = table.add_column(ORIGIN, pa.array(f"Row {n} of {part.name}" for part in parts for n in part.numbers))
     use_exact_json(table.info.features)
     return table
