@@ -72,6 +72,7 @@ class FakeServer:
     def __init__(self, model, *, lora=False, **settings):
         self.model, self.lora, self.settings, self.port = model, lora, settings, free_port()
         self.url, self.lock, self.faults, self.requests = f"http://127.0.0.1:{self.port}", threading.Lock(), {}, []
+        self.logins = set()
 
     def start(self):
         self.network = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32).eval()
@@ -80,6 +81,7 @@ class FakeServer:
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
+                server.logins.add(self.headers.get("authorization"))
                 size = int(self.headers.get("content-length", 0))
                 with server.lock, torch.no_grad():
                     status, answer = server.answer(

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lean_trainer import Learner
-from lean_trainer.kernels.cpu import allocator
-from lean_trainer.kernels.cpu.allocator import large_empty, reusing_memory
+from lean_trainer.kernels import cpu
+from lean_trainer.kernels.cpu import large_empty, reusing_memory
 
 CPU = torch.device("cpu")
 
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True, scope="module")
 def every_buffer_is_large():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(allocator, "LARGE_BYTES", 1)
+        patch.setattr(cpu, "LARGE_BYTES", 1)
         yield
 
 
@@ -39,7 +39,7 @@ def test_live_buffers_keep_their_values_and_the_pool_stays_small(requests):
         for mark, (slot, size) in enumerate(requests):
             live.pop(slot, None)
             live[slot] = (large_empty((size,), torch.float32, CPU).fill_(mark), mark)
-            assert len(allocator._pools[-1].blocks) <= len(live)
+            assert len(cpu._pools[-1].blocks) <= len(live)
     assert all((tensor == mark).all() and tensor.data_ptr() % 64 == 0 for tensor, mark in live.values())
 
 
@@ -51,7 +51,7 @@ def test_pooled_gradients_equal_the_models_own(tied, custom):
     learner = Learner(model, optimizer=sgd, micro_batch_tokens=30)
     with reusing_memory():
         learner.forward_backward(rows, (lambda logprobs, _: -logprobs) if custom else None)
-        assert allocator._pools[-1].blocks
+        assert cpu._pools[-1].blocks
         assert_close(learner.logprobs(rows), [plain_logprobs(reference, row) for row in rows])
     plain_loss(reference, rows).backward()
     assert_close(*({name: p.grad for name, p in each.named_parameters()} for each in (model, reference)))

@@ -18,8 +18,8 @@ from lean_trainer.kernels import kernels_for
 from lean_trainer.kernels.attention import Options
 from lean_trainer.kernels.cpu import CpuKernels
 from lean_trainer.kernels.scoring import LogitRule, fusable_score, score
-from lean_trainer.lm.packing import build_pack
 from lean_trainer.models import add_lora
+from lean_trainer.objectives.causal_lm.packing import build_pack
 
 STOCK_COMPILE = torch.compile
 # The first has as many tokens as the model is wide, in one segment. Then shared prefixes, and a single token.

@@ -3,6 +3,7 @@
 tests/test_gpu.py runs the real ones.
 """
 
+import gc
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -16,12 +17,12 @@ from torch.library import _scoped_library
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lean_trainer import Learner
+from lean_trainer.kernels import CudaKernels, cuda
 from lean_trainer.kernels.attention import Options
-from lean_trainer.kernels.cuda import CudaKernels, flash, graphs
 from lean_trainer.kernels.kv_cache import CacheShape
-from lean_trainer.lm.packing import build_pack
-from lean_trainer.lm.probe import enable_packing
 from lean_trainer.objectives import base
+from lean_trainer.objectives.causal_lm.packing import build_pack
+from lean_trainer.objectives.causal_lm.probe import enable_packing
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
 from lean_trainer.sampling.engine.network import Network
@@ -33,8 +34,8 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def a_gpus_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
-    flash.packed_kernel_works.cache_clear()
-    flash.decoding_kernel_works.cache_clear()
+    cuda.packed_kernel_works.cache_clear()
+    cuda.decoding_kernel_works.cache_clear()
 
 
 def plain_flash(query, key, value, starts, key_starts, max_q, max_k, causal, scale, left, used=None):
@@ -125,7 +126,7 @@ def test_decoding_gives_the_models_own_logprobs(kind, flashes, flash_calls, monk
     assert (len(flash_calls) > 40) == flashes and "failed its check" not in caplog.text
 
 
-@pytest.mark.parametrize("check", [flash.packed_kernel_works, flash.decoding_kernel_works])
+@pytest.mark.parametrize("check", [cuda.packed_kernel_works, cuda.decoding_kernel_works])
 def test_a_kernels_check_passes_a_right_one_and_warns_of_a_wrong_one(check, flash_calls, monkeypatch, caplog):
     assert check(CPU, torch.bfloat16) and flash_calls
     right = plain_flash
@@ -142,7 +143,7 @@ def test_flash_attention_runs_forward_and_backward_on_meta_tensors():
     inputs = [
         torch.empty(12, heads, 64, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (6, 2, 2)
     ]
-    output = flash.packed_attention(segments, *inputs, Options(0.1, window=4))
+    output = cuda.packed_attention(segments, *inputs, Options(0.1, window=4))
     assert [each.shape for each in torch.autograd.grad(output.sum(), inputs)] == [each.shape for each in inputs]
 
 
@@ -161,7 +162,7 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "gemma2"])
 def test_a_decoding_step_runs_on_meta_tensors_and_never_touches_the_host(kind, monkeypatch):
     """A meta tensor raises wherever a value is read."""
-    monkeypatch.setattr(flash, "decoding_kernel_works", lambda *_: True)
+    monkeypatch.setattr(cuda, "decoding_kernel_works", lambda *_: True)
     rule, meta = enable_packing(model := decoder(kind).eval()).rule, torch.device("meta")
     settings = SamplingSettings(group_size=4, max_new_tokens=16, temperature=0.7)
     with torch.no_grad():
@@ -178,11 +179,14 @@ def test_a_graph_runs_its_step_once_before_the_capture_and_then_replays(monkeypa
     log = mock.Mock()
     for name in ("CUDAGraph", "graph", "graph_pool_handle", "current_stream", "stream", "device"):
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
-    monkeypatch.setattr(graphs, "_capture_stream", mock.Mock())
+    monkeypatch.setattr(cuda, "_capture_stream", mock.Mock())
     torch.cuda.graph.return_value.__enter__.side_effect = log.begin
     torch.cuda.graph.return_value.__exit__.side_effect = lambda *_: log.end() and None
     torch.cuda.CUDAGraph.return_value.replay.side_effect = log.replay
-    step = graphs.recorder(torch.device("cuda:0"))(log.step)
+    step = CudaKernels(torch.device("cuda:0"), torch.float32).recorder()(log.step)
+    collecting = []
+    log.step.side_effect = lambda: collecting.append(gc.isenabled())
     for _ in range(3):
         step()
+    assert collecting == [True, False] and gc.isenabled()  # a graph that was freed would spoil the capture
     assert [call[0] for call in log.mock_calls] == ["step", "begin", "step", "end", "replay", "replay"]

@@ -3,7 +3,9 @@
 import gc
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lean_trainer import TrainingError, UsageError
+from lean_trainer import Learner, TrainingError, UsageError
 from lean_trainer.kernels.cpu import CpuKernels
 from lean_trainer.kernels.kv_cache import CacheShape, LayerCache
 from lean_trainer.kernels.portable import Kernels
+from lean_trainer.models import add_lora
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
 from lean_trainer.sampling.drawing import TokenBuffer, draw, exponential_noise, stream_of
@@ -121,6 +124,43 @@ def test_compiled_blocks_decode_the_same_tokens_with_one_graph(caplog):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert tokens(sampler) == tokens(loaded(decoder("qwen2")))
     assert sampler._compiled and "failed its check" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_number_of_compiled_graphs_doesnt_grow_with_the_depth(adapted, monkeypatch, caplog):
+    torch.compiler.reset()
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
+    model = decoder("qwen2", num_hidden_layers=5)
+    model = add_lora(model, 2) if adapted else model
+    sampler = LocalSampler(model, dtype=torch.bfloat16, compile=True)
+    sampler.sync(Learner(model))
+    assert len(graphs) == 1 and "failed its check" not in caplog.text
+
+
+def test_a_dropped_sampler_frees_its_kept_cache_without_the_garbage_collector(engines, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "kept_cache_bytes", 2**30)
+    sampler = loaded(decoder())
+    gc.disable()
+    try:
+        tokens(sampler)
+        assert engines[0][0]() is not None
+        del sampler
+        assert engines[0][0]() is None
+    finally:
+        gc.enable()
+
+
+def test_the_padded_path_turns_off_cudnn_attention_unless_another_thread_may_be_training():
+    sampler, allowed = loaded(decoder("lfm2")), set()
+    sampler._copy.model.register_forward_pre_hook(lambda *_: allowed.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    tokens(sampler, [[3]], SamplingSettings(max_new_tokens=2))
+    assert allowed == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    allowed.clear()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(tokens, sampler, [[3]], SamplingSettings(max_new_tokens=2)).result()
+    assert allowed == {True}
 
 
 def test_finished_rows_are_refilled_and_each_prompt_runs_once(monkeypatch):

@@ -12,7 +12,7 @@ from helpers import adamw, assert_close, batches_of, decoder, plain_logprobs, pl
 from ranks import run_ranks
 
 from lean_trainer import DDP, DP, FSDP2CP, TP, DeepSpeedZeRO, Learner, SingleDevice
-from lean_trainer.kernels.cuda import flash
+from lean_trainer.kernels import cuda
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling.drawing import exponential_noise, stream_of
 
@@ -76,7 +76,7 @@ def test_graphs_replay_across_refills_and_new_weights(compile):
             expected = plain_logprobs(model, {"input_ids": prompt + completion.token_ids})[len(prompt) - 1 :]
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2 * TOLERANCE["bf16"], rtol=0)
         if CUDA:
-            assert type(sampler._runner.caches[0]) is flash.FlashLayerCache
+            assert type(sampler._runner.caches[0]) is cuda.FlashLayerCache
             assert sampler._runner.compiled == (compile is None)
             recorded.append(sampler._runner.steps[32, 48, False].graph)
     assert not CUDA or recorded[0] is recorded[1] is not None
@@ -107,8 +107,8 @@ def test_blocks_are_compiled_by_default_once_for_all_packs():
 def test_the_variable_length_kernel_is_used_and_matches_the_padded_forward(kind, precision, monkeypatch):
     rows, plain, model = rollout_rows(), decoder(kind), decoder(kind)
     learner = learner_for(model, precision, optimizer=sgd)
-    packs, kernel = [], flash.packed_attention
-    monkeypatch.setattr(flash, "packed_attention", lambda pack, *rest: packs.append(pack) or kernel(pack, *rest))
+    packs, kernel = [], cuda.packed_attention
+    monkeypatch.setattr(cuda, "packed_attention", lambda pack, *rest: packs.append(pack) or kernel(pack, *rest))
 
     expected = [plain_logprobs(plain, row).detach() for row in rows]
     torch.testing.assert_close(learner.logprobs(rows), expected, atol=TOLERANCE[precision], rtol=0)

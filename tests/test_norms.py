@@ -6,7 +6,7 @@ from helpers import assert_close, decoder, plain_loss, randomize, sgd, token_row
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from lean_trainer import Learner
-from lean_trainer.kernels.cpu.norms import lean_norms
+from lean_trainer.kernels.cpu import lean_norms
 from lean_trainer.models.overrides import overriding_forwards
 
 

@@ -12,11 +12,12 @@ from helpers import (
 )
 
 from lean_trainer import Learner, UsageError
-from lean_trainer.kernels.cpu import kv_cache
+from lean_trainer.kernels import cpu
 from lean_trainer.kernels.portable import DecodingLinear, Kernels
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
-from lean_trainer.sampling.fusing import fuse_linears
+from lean_trainer.sampling.linears import fuse_linears
+from lean_trainer.sampling.turns import Request, SingleTurn
 
 KINDS = ["qwen2", "qwen3", "mistral", "gemma2", "granite", "gpt2", "qwen3_moe", "lfm2", "mamba"]
 PROMPTS = [row["input_ids"] for row in token_rows(4)] + [[9]]
@@ -25,7 +26,7 @@ STOPS = tuple(range(1, 14))
 
 @pytest.fixture(autouse=True)
 def keys_fill_several_blocks(monkeypatch):
-    monkeypatch.setattr(kv_cache, "BLOCK", 5)
+    monkeypatch.setattr(cpu, "KEY_BLOCK", 5)
 
 
 def loaded(model, **options):
@@ -97,6 +98,24 @@ def test_missing_weights_are_refused():
         sampler.load_weights(list(Learner(model).named_weights())[:-1])
 
 
+def test_a_subclass_that_overrides_only_the_protocols_methods_gets_their_calls():
+    calls = []
+
+    class Own(LocalSampler):
+        def load_weights(self, named_tensors):
+            calls.append("load_weights")
+            super().load_weights(named_tensors)
+
+        def sample(self, *arguments):
+            calls.append("sample")
+            return super().sample(*arguments)
+
+    sampler, dialogue = Own(model := decoder()), SingleTurn()
+    sampler.sync(Learner(model))
+    sampler.converse([Request([9], 0, 2, [7])], SamplingSettings(), dialogue, 2)
+    assert calls == ["load_weights", "sample"] and list(dialogue.completions) == [7]
+
+
 def test_new_weights_reach_layers_large_enough_to_be_prepacked():
     sampler = loaded(decoder(intermediate_size=2048))[1]
     learner = Learner(decoder(intermediate_size=2048, seed=1))
@@ -111,6 +130,13 @@ def test_fused_layers_give_their_own_products_in_any_order_and_for_any_input():
     first, second = torch.randn(2, 3, plain.q_proj.in_features)
     for name, rows in (("k_proj", first), ("q_proj", first), ("v_proj", second), ("v_proj", second), ("k_proj", first)):
         assert_close(getattr(fused, name)(rows), getattr(plain, name)(rows))
+
+
+def test_a_layer_that_is_kept_in_fp32_is_not_fused_with_its_half_precision_siblings():
+    attention = decoder("qwen2").requires_grad_(False).model.layers[0].self_attn.bfloat16()
+    attention.k_proj.float()
+    fuse_linears(attention, DecodingLinear)
+    assert [layer.weight.dtype for layer in (attention.q_proj, attention.k_proj)] == [torch.bfloat16, torch.float32]
 
 
 def test_new_weights_reach_every_layer_that_shares_one():

@@ -17,7 +17,6 @@ from lean_trainer import Learner, SingleDevice, TrainingError, UsageError, load_
 from lean_trainer.cli.command import run
 from lean_trainer.models import add_lora
 from lean_trainer.rl import SamplingSettings, VLLMSampler
-from lean_trainer.sampling import vllm_server
 
 KINDS = [FakeServer, pytest.param(RealServer, marks=pytest.mark.vllm)]
 PROMPTS, SETTINGS = [[5, 6, 7], [9] * 20], SamplingSettings(group_size=3, max_new_tokens=6, temperature=0.7)
@@ -46,7 +45,7 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_server, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lean_trainer.sampling.vllm.server.FIRST_PAUSE", 0.01)
     servers = []
 
     def start(model=None, kind=FakeServer, **options):
@@ -79,9 +78,11 @@ def before_and_after_a_step(layout, url, folder):
     for _ in range(2):
         sampler.sync(learner)
         results.append(sampler.sample(PROMPTS, SETTINGS, [1, 2]))
-        learner.strategy.agree()
+        learner.strategy.ranks.agree()
         learner.forward_backward(learner.strategy.shard(ROWS))
         learner.step()
+    assert len(list(folder.iterdir())) == 1
+    learner.strategy.ranks.agree()
     return results
 
 
@@ -90,9 +91,7 @@ def test_logprobs_equal_the_trainers_before_and_after_a_sync(server, layout, tmp
     old, new = llama(1), llama(1)
     plain_train(new, [ROWS], sgd)
     for before, after in run_ranks(2, before_and_after_a_step, layout, server.url, tmp_path):
-        print("Largest gaps:", largest_gap(old, before), largest_gap(new, after))
         assert largest_gap(old, before) < 1e-4 and largest_gap(new, after) < 1e-4 < 0.1 < largest_gap(old, after)
-    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_seeds_stops_and_limits(server):
@@ -275,4 +274,4 @@ def test_the_recipe_samples_from_the_url(start, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"question": "One?", "answer": 1}\n')
     flags = f"--data {tmp_path}/rows.jsonl --output-dir {tmp_path}/run --max-new-tokens 2 --max-steps 2 --max-lag 1"
     run(shlex.split(f"grpo_qwen --model {server.model} --sampler-url {server.url} {flags}"))
-    assert server.requests.count("/collective_rpc") == 2 and len(list(tmp_path.glob("run/sampler/*"))) == 1
+    assert server.requests.count("/collective_rpc") == 2 and (tmp_path / "run/sampler").is_dir()

@@ -1,14 +1,15 @@
-"""`torch.compile`, checked against eager results when it is on by default and not by request."""
+"""`torch.compile` with a check against eager results, and a model's blocks, compiled or recomputed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from lean_trainer.private.torch import compiler_settings
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.private import compiler_settings
+from lean_trainer.runtime.seeding import seeded_torch
 
 logger = logging.getLogger("lean_trainer")
 # The relative error allowed. It is loose because fusing changes half-precision rounding. A wrong kernel is off by more.
@@ -88,3 +89,25 @@ def _excerpt(tensor: Tensor) -> Tensor:
     """A sample of the tensor's rows, small enough that the check adds little to peak memory."""
     lines = tensor.detach().reshape(-1, *tensor.shape[-1:])
     return lines[:: 1 + tensor.numel() // EXCERPT_SIZE].to(torch.float32, copy=True).flatten()
+
+
+def block_classes(blocks: Sequence[nn.Module], compiler: Compiler | None, *, recompute: bool) -> dict[nn.Module, type]:
+    """For each block, a subclass with the new forward. Blocks of one class share it, and so compile only once."""
+    if not (compiler or recompute):
+        return {}
+    around = _recomputed if recompute else lambda forward: forward
+    subclasses = {}
+    for cls in {type(block) for block in blocks}:
+        plain = cls.forward
+        forward = compiler(plain, plain=plain, title=cls.__name__, around=around) if compiler else around(plain)
+        subclasses[cls] = type(cls.__name__, (cls,), {"forward": forward})
+    return {block: subclasses[type(block)] for block in blocks}
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(lambda *inputs: forward(*inputs, **kwargs), *args, use_reentrant=False)
+
+    return recomputed

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lean_trainer.kernels.attention import Options, Segments, batched_attention
-from lean_trainer.kernels.attention_op import AttentionOp
+from lean_trainer.kernels.attention import AttentionOp, Options, Segments, batched_attention
 from lean_trainer.kernels.kv_cache import CacheShape, LayerCache, LayerShape
 
 _attention = AttentionOp("portable", batched_attention)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lean_trainer.models.outputs import IGNORE
-from lean_trainer.private.torch import mark_static
+from lean_trainer.models.structure import IGNORE
+from lean_trainer.runtime.private import mark_static
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.runtime.seeding import derive_seed
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.seeding import derive_seed
 
 # SplitMix64's increment and rounds, as signed 64-bit integers. Products wrap around.
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64

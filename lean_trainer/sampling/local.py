@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +12,21 @@ import torch
 from torch import Tensor
 
 from lean_trainer.checkpoint.export import merged_weights
-from lean_trainer.errors import UsageError
+from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.kernels import kernels_for
 from lean_trainer.kernels.kv_cache import CacheShape
 from lean_trainer.kernels.portable import DecodingLinear
 from lean_trainer.learner import Learner
-from lean_trainer.lm.probe import enable_packing
 from lean_trainer.models.frozen_copy import FrozenCopy
 from lean_trainer.models.quantized import is_4bit
-from lean_trainer.sampling.adapters import Adapters
+from lean_trainer.objectives.causal_lm.probe import enable_packing
 from lean_trainer.sampling.drawing import StopStrings, check_prompts
-from lean_trainer.sampling.engine import Engine
-from lean_trainer.sampling.engine.checks import working_ways
+from lean_trainer.sampling.engine import Engine, working_ways
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.engine.scheduler import plan_cache
-from lean_trainer.sampling.fusing import fuse_linears
-from lean_trainer.sampling.padded import PaddedDecoder
+from lean_trainer.sampling.linears import Adapters, fuse_linears
+from lean_trainer.sampling.padded import PaddedDecoder, without_cudnn_attention
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
 from lean_trainer.sampling.subclasses import overrides, send_named_weights
 from lean_trainer.sampling.turns import GATHERING_SECONDS, Dialogue, Request, SingleTurn, converse
@@ -54,8 +53,8 @@ class LocalSampler:
         tokenizer: Any = None,
     ) -> None:
         self._tokenizer, self.extra_settings = tokenizer, () if tokenizer is None else ("stop_strings",)
-        if cache_gib is not None and not 0 < cache_gib < math.inf:
-            raise UsageError(f"cache_gib must be above 0, not {cache_gib}.")
+        require_in_range("max_rows", max_rows, at_least=1)
+        require_in_range("cache_gib", cache_gib, above=0)
         self._copy = FrozenCopy(model, torch.device(device), dtype)
         self._kernels = kernels_for(torch.device(device), dtype)
         self._adapters = Adapters(dtype)
@@ -68,7 +67,7 @@ class LocalSampler:
                 f"{device} has room for {room / GIB:.3g}. Sharding doesn't shrink that copy. Use a smaller model or a "
                 "larger device, or sample elsewhere: pass --sampler-url (vLLM), or give GRPOTrainer a `sampler`."
             )
-        self._max_rows, self._cache_gib = max(1, max_rows), cache_gib
+        self._max_rows, self._cache_gib = max_rows, cache_gib
         self._compile = self._kernels.compiles_by_default if compile is None else compile
         self._decoder: Network | PaddedDecoder | None = None
         self._runner: Runner | None = None
@@ -82,19 +81,19 @@ class LocalSampler:
         self._refresh()
 
     def sync(self, learner: Learner) -> None:
-        """Take the learner's weights, an adapter unmerged in 16 bits. All ranks call it. Idle peers keep nothing."""
+        """Take the learner's weights, an adapter unmerged in 16 bits. All ranks call it. Group leaders keep them."""
         if overrides(self, "load_weights", but_not="sync"):
             return send_named_weights(self, learner)
         strategy, adapted = learner.strategy, set(self._adapters.layers(learner.model).values())
         weights = merged_weights(learner.model, strategy.weight_specs, strategy.weight, self._copy.dtype, bare=adapted)
-        if strategy.is_first_peer:
+        if strategy.ranks.is_group_leader:
             self._copy.load(weights)
         for _ in weights:  # gathering each tensor is a collective
             pass
-        if adapted and not self._adapters.factors and self._runner:
-            self._release()  # its recorded steps lack the adapter
-        self._adapters.refresh(learner, self._copy if strategy.is_first_peer else None)
-        if strategy.is_first_peer:
+        if adapted and not self._adapters.factors:
+            self._runner = None  # its recorded steps lack the adapter
+        self._adapters.refresh(learner, self._copy if strategy.ranks.is_group_leader else None)
+        if strategy.ranks.is_group_leader:
             self._refresh()
 
     def _refresh(self) -> None:
@@ -130,7 +129,9 @@ class LocalSampler:
         if isinstance(self._decoder, PaddedDecoder):
             row_bytes = self._decoder.row_bytes(max(map(len, lists)) + settings.max_new_tokens)
             rows = min(self._max_rows, int(self._budget(row_bytes) // row_bytes))
-            groups, stops = self._decoder.run(lists, settings, seeds, rows), self._stop_strings(settings)
+            # torch's switch is for the whole process, so it must not be touched while another thread trains.
+            with without_cudnn_attention() if self._is_alone else nullcontext():
+                groups, stops = self._decoder.run(lists, settings, seeds, rows), self._stop_strings(settings)
             return [list(map(stops.cut, group)) for group in groups] if stops else groups
         size, dialogue = settings.group_size, SingleTurn()
         requests = [
@@ -178,31 +179,25 @@ class LocalSampler:
         shape = plan_cache(most, math.ceil(sum(sizes) / len(sizes)), tokens)
         settings = replace(settings, group_size=max(sizes))
         # Neither capturing a graph nor compiling is safe while another thread trains.
-        is_alone = threading.get_ident() == self._own_thread
-        if not (is_alone and self._runner and self._runner.serves(shape, settings)):
-            self._release()
+        is_alone = self._is_alone
+        runner, self._runner = self._runner, None  # after an error its slots are in any state, so it isn't kept
+        if not (is_alone and runner and runner.serves(shape, settings)):
+            del runner  # first, to free its memory
             record = kernels.recorder() if self._records and is_alone else None
-            self._runner = Runner(
-                network, kernels, shape, settings, record=record, compiled=self._compiled and is_alone
-            )
-        engine = Engine(self._runner, self._stop_strings(settings))
-        keep = False  # after an error its slots are in any state
-        try:
-            deferred = engine.run(requests, dialogue)
-            keep = self._runner.shape.tokens * token_bytes <= kernels.kept_cache_bytes
-            return deferred, len(engine.scheduler.paused)
-        finally:
-            if not keep:
-                self._release()
+            runner = Runner(network, kernels, shape, settings, record=record, compiled=self._compiled and is_alone)
+        engine = Engine(runner, self._stop_strings(settings))
+        deferred = engine.run(requests, dialogue)
+        if runner.shape.tokens * token_bytes <= kernels.kept_cache_bytes:  # or else its memory goes back to training
+            self._runner = runner
+        return deferred, len(engine.scheduler.paused)
+
+    @property
+    def _is_alone(self) -> bool:
+        """False on the thread that samples ahead, while the main one trains."""
+        return threading.get_ident() == self._own_thread
 
     def _stop_strings(self, settings: SamplingSettings) -> StopStrings | None:
         return StopStrings(self._tokenizer, settings.stop_strings) if settings.stop_strings else None
-
-    def _release(self) -> None:
-        """Give the cache's memory back to training."""
-        if self._runner:
-            self._runner.close()
-        self._runner = None
 
     def _budget(self, row_bytes: float) -> float:
         """In bytes. The default gives way to a row that needs more, and the user's own doesn't."""

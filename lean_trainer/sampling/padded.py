@@ -1,7 +1,8 @@
 """Decoding for a model that can't be packed: its own `generate` keeps the cache, and each token is drawn here."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -95,6 +96,17 @@ class PaddedDecoder:
             for rows in (tensors, [torch.ones_like(row) for row in tensors])
         )
         return self.model.generate(ids, attention_mask=real, pad_token_id=0, **options)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """torch prefers it on an H100. It builds a plan for each new length, which in decoding is every step."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def _cache_bytes(output: Mapping[str, Any]) -> int:

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lean_trainer.kernels.attention import Options
-from lean_trainer.kernels.blocks import block_classes
-from lean_trainer.kernels.compiling import Compiler
+from lean_trainer.kernels.compiling import Compiler, block_classes
 from lean_trainer.kernels.kv_cache import LayerShape
 from lean_trainer.kernels.scoring import LogitRule
-from lean_trainer.lm.attention import run_backbone
 from lean_trainer.models.overrides import overriding_classes
-from lean_trainer.models.structure import find_blocks
-from lean_trainer.models.towers import backbone
+from lean_trainer.models.structure import backbone, find_blocks
+from lean_trainer.objectives.causal_lm.attention import run_backbone
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _attend: ContextVar[Attend] = ContextVar("attend")
@@ -54,7 +52,8 @@ class Network:
             _attend.reset(token)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.rule(self.head(hidden))
+        in_fp32 = self.head.weight.dtype == torch.float32  # some models keep their head so, whatever the rest is
+        return self.rule(self.head(hidden.float() if in_fp32 else hidden))
 
 
 def _call_operator(query: Tensor, key: Tensor, value: Tensor, _: Options) -> Tensor:

@@ -1,5 +1,6 @@
 """Prefill and decode on the device. All tensors are made once, so a decoding step can be recorded and replayed."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from lean_trainer.kernels.attention import Segments
 from lean_trainer.kernels.kv_cache import CacheShape, DecodeBatch
 from lean_trainer.kernels.portable import Kernels, Recorder, Step
-from lean_trainer.lm.packing import REUSED_PER_TOKEN, build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.packing import REUSED_PER_TOKEN, build_pack, plan_packs
 from lean_trainer.sampling.drawing import TokenBuffer, stream_of
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.scheduler import Prompt, Scheduler, Sequence
@@ -45,10 +46,6 @@ class Runner:
         """Whether it can stand in for a runner of that shape. Its prompts may be shorter."""
         wider = shape._replace(prompt_tokens=max(shape.prompt_tokens, self.shape.prompt_tokens))
         return (wider, settings) == (self.shape, self.settings)
-
-    def close(self) -> None:
-        """The steps refer to the runner, so without this its memory would wait for the garbage collector."""
-        self.steps.clear()
 
     def prefill(self, prompts: list[Prompt]) -> None:
         """Run each prompt once, and a prefix that several share once too."""
@@ -138,7 +135,8 @@ class Runner:
         for taken in range(min(kernels.steps_between_checks, most_left)):
             key = size, kernels.span(min(longest + taken, limit), self.shape.new_tokens), in_order
             if key not in self.steps:
-                self.steps[key] = self.record(partial(self.decode_step, *key))
+                # With a strong reference there would be a cycle, and the cache would wait for the garbage collector.
+                self.steps[key] = self.record(partial(Runner.decode_step, weakref.proxy(self), *key))
             self.steps[key]()
 
     def decode_step(self, size: int, span: int, in_order: bool) -> None:

@@ -1,35 +1,41 @@
 """A sampler that is a client of a stock vLLM server. It imports no vLLM, and checks whatever the server answers."""
 
 import shutil
+import socket
 import tempfile
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from lean_trainer.errors import TrainingError, UsageError, require_in_range
 from lean_trainer.learner import Learner
-from lean_trainer.models.outputs import IGNORE
-from lean_trainer.models.structure import is_peft, without_peft
+from lean_trainer.models.structure import IGNORE, is_peft, without_peft
+from lean_trainer.runtime.seeding import derive_seed
+from lean_trainer.runtime.threads import EventLoop
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
 from lean_trainer.sampling.subclasses import overrides, send_named_weights
-from lean_trainer.sampling.vllm_server import ConnectionLost, Refused, Server, Unavailable, all_of
-from lean_trainer.sampling.vllm_setup import misfits, serve_command
-from lean_trainer.seeding import derive_seed
-from lean_trainer.threads import EventLoop
+from lean_trainer.sampling.vllm.server import (
+    ConnectionLost,
+    Refused,
+    Server,
+    Unavailable,
+    all_of,
+    misfits,
+    serve_command,
+)
 
 T = TypeVar("T")
-PREFIX = "lean-weights-"
+Probe = list[tuple[list[int], list[Completion]]]  # a few prompts, each with its samples
 PROBE = SamplingSettings(group_size=2, max_new_tokens=6, temperature=0.7)
 PROBE_PROMPTS, PROBE_PROMPT_TOKENS = 2, 48
 # The mean gap in log-probability that rounding may cause: if both sides compute in fp32, and if not.
@@ -46,7 +52,8 @@ class Weights:
     is_adapter: bool
     version: tuple[int, int]  # which learner's, and after which change
     loaded_on: str | None = None  # the server process that is known to have them
-    probe: tuple[list[list[int]], list[list[Completion]]] | None = None  # prompts, and samples known to be right
+    probe: Probe = field(default_factory=list)  # what the server gave once it had loaded them
+    own_logprobs: list[float] = field(default_factory=list)  # the learner's, for those samples
 
 
 class VLLMSampler:
@@ -66,14 +73,13 @@ class VLLMSampler:
         timeout: float = 900,
         retry_seconds: float = 300,
     ) -> None:
-        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
-            raise UsageError(f"The vLLM server's URL must be like http://127.0.0.1:8000, not {url!r}.")
         require_in_range("timeout", timeout, above=0)
         require_in_range("retry_seconds", retry_seconds, at_least=0)
-        url = url.rstrip("/").removesuffix("/v1")
         self._server = Server(url, api_key=api_key, timeout=timeout, retry_seconds=retry_seconds)
         self._loop = EventLoop()
         self._folder = None if folder is None else Path(folder).resolve()
+        # Others may use the folder too. A server has one run at a time, so what has this name is ours, or a dead run's.
+        self._prefix = f"lean-weights-{derive_seed(socket.gethostname(), self._server.url):016x}-"
         self._interruptible: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._served: dict[str, Any] = {}  # the server's model config
         self._weights: Weights | None = None
@@ -83,7 +89,7 @@ class VLLMSampler:
         self, learner: Learner, longest: int = 0, interruptible: Callable[[], AbstractContextManager[Any]] = nullcontext
     ) -> None:
         """Refuse a server that doesn't fit the model, or rows of `longest` tokens. All ranks call it."""
-        self._interruptible, self._command = interruptible, serve_command(learner.model, longest)
+        self._interruptible, self._command = interruptible, serve_command(self._server, learner.model, longest)
 
         async def describe() -> tuple[dict[str, Any], list[str]]:
             try:
@@ -115,59 +121,56 @@ class VLLMSampler:
         """Have the server load the learner's weights, or only its adapter, and check the result. All ranks call it."""
         if overrides(self, "load_weights", but_not="sync"):
             return send_named_weights(self, learner)
-        strategy, version = learner.strategy, (id(learner), learner.weights_version)
-        if self._weights and self._weights.version == version:
+        ranks, version, old = learner.strategy.ranks, (id(learner), learner.weights_version), self._weights
+        # The version counts steps and loads. Weights that were edited by hand show only in their results.
+        if old and old.version == version and _own_logprobs(learner, old.probe) == old.own_logprobs:
             return
         if not self._served:
             self.prepare(learner)
-        folder = strategy.collect(self._new_folder() if strategy.is_main else None)[0]
-        assert folder is not None
-        is_adapter = is_peft(learner.model)
-        learner.export(folder, dtype=torch.float32 if is_adapter else learner.dtype)
-        old, self._weights = self._weights, None  # until they are checked, there is nothing to sample from
-        weights = Weights(folder, is_adapter, version)
+        weights = Weights(ranks.on_main(self._new_folder), is_peft(learner.model), version)
+        learner.export(weights.folder, dtype=torch.float32 if weights.is_adapter else learner.dtype)
+        if ranks.is_main:
+            weakref.finalize(weights, shutil.rmtree, weights.folder, ignore_errors=True)
+        self._weights = None  # until they are checked, there is nothing to sample from
         vocabulary = without_peft(learner.model).config.get_text_config().vocab_size
         prompts = self._prompts or [[(7 * step + first) % vocabulary for step in range(8)] for first in (11, 29)]
 
-        async def load() -> tuple[str | None, list[list[int]], list[list[Completion]]]:
+        async def load() -> tuple[str | None, Probe]:
             weights.loaded_on = None
             groups = await self._sample(weights, prompts, PROBE, range(len(prompts)), alone=True)
-            return weights.loaded_on, prompts, groups
+            return weights.loaded_on, list(zip(prompts, groups, strict=True))
 
-        weights.loaded_on, prompts, groups = self._on_main(learner, load)
-        self._compare(learner, weights, prompts, groups)
-        weights.probe, self._weights = (prompts, groups), weights
-        self._on_main(learner, lambda: self._remove_older(old, folder))
+        weights.loaded_on, weights.probe = self._on_main(learner, load)
+        weights.own_logprobs = _own_logprobs(learner, weights.probe)
+        self._compare(learner, weights)
+        self._weights = weights
+        self._on_main(learner, lambda: self._remove_older(old, weights.folder))
 
     def _new_folder(self) -> Path:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="lean_trainer-"))
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        return self._folder / f"{PREFIX}{uuid.uuid4().hex[:12]}"  # the server caches an adapter by its name and path
+        return self._folder / f"{self._prefix}{uuid.uuid4().hex[:12]}"  # the server caches an adapter by its name
 
     async def _remove_older(self, old: Weights | None, folder: Path) -> None:
         if old and old.is_adapter:
             with suppress(Refused):  # a server that has restarted no longer has it
                 await self._server.request("/v1/unload_lora_adapter", {"lora_name": old.folder.name})
-        for path in set(folder.parent.glob(f"{PREFIX}*")) - {folder}:
+        for path in set(folder.parent.glob(self._prefix + "[0-9a-f]" * 12)) - {folder}:
             shutil.rmtree(path, ignore_errors=True)
 
     def _on_main(self, learner: Learner, attempt: Callable[[], Awaitable[T]]) -> T:
         """The main rank talks to the server, and all ranks get the result."""
-        result = None
-        with learner.strategy.failing_together(), self._interruptible():
-            if learner.strategy.is_main:
-                result = self._loop.run(self._server.retrying(attempt))
-        return learner.strategy.collect(result)[0]  # type: ignore[return-value]
 
-    def _compare(
-        self, learner: Learner, weights: Weights, prompts: list[list[int]], groups: list[list[Completion]]
-    ) -> None:
-        pairs = [(prompt, each) for prompt, group in zip(prompts, groups, strict=True) for each in group]
-        rows = [{"input_ids": p + each.token_ids, "labels": [IGNORE] * len(p) + each.token_ids} for p, each in pairs]
-        own = learner.logprobs(learner.strategy.shard(rows), temperature=PROBE.temperature)
-        served = torch.tensor([value for _, each in pairs for value in each.logprobs])
-        gap = (torch.cat(learner.strategy.gather(own)) - served).abs().mean().item()
+        def talk() -> T:
+            with self._interruptible():
+                return self._loop.run(self._server.retrying(attempt))
+
+        return learner.strategy.ranks.on_main(talk)
+
+    def _compare(self, learner: Learner, weights: Weights) -> None:
+        served = [value for _, group in weights.probe for each in group for value in each.logprobs]
+        gap = fmean(abs(own - theirs) for own, theirs in zip(weights.own_logprobs, served, strict=True))
         if gap <= self._tolerance:
             return
         if weights.is_adapter:
@@ -250,7 +253,7 @@ class VLLMSampler:
             raise TrainingError(f"{error}\nIt must see {path}, and be started with:\n  {self._command}") from None
         weights.loaded_on = process
         if weights.probe:
-            prompts, expected = weights.probe
+            prompts, expected = zip(*weights.probe, strict=True)
             weights.loaded_on = None
             groups = await all_of([self._complete(weights, p, seed, PROBE, process) for seed, p in enumerate(prompts)])
             if not _gap_between(groups, expected) <= self._tolerance:
@@ -284,6 +287,14 @@ class VLLMSampler:
         return group * (settings.group_size // len(group))
 
 
+def _own_logprobs(learner: Learner, probe: Probe) -> list[float]:
+    """The learner's log-probabilities of the probe's samples, in one list. All ranks call it."""
+    pairs = [(prompt, each.token_ids) for prompt, group in probe for each in group]
+    rows = [{"input_ids": prompt + ids, "labels": [IGNORE] * len(prompt) + ids} for prompt, ids in pairs]
+    own = learner.logprobs(learner.strategy.shard(rows), temperature=PROBE.temperature)
+    return torch.cat(learner.strategy.gather(own)).tolist()
+
+
 def _completion(choice: dict[str, Any], settings: SamplingSettings) -> Completion:
     ids, reason = choice.get("token_ids") or [], choice.get("finish_reason")
     logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
@@ -299,7 +310,7 @@ def _completion(choice: dict[str, Any], settings: SamplingSettings) -> Completio
     return Completion(ids, logprobs, finished=reason == "stop" or ids[-1] in settings.stop_token_ids)
 
 
-def _gap_between(groups: list[list[Completion]], expected: list[list[Completion]]) -> float:
+def _gap_between(groups: list[list[Completion]], expected: Iterable[list[Completion]]) -> float:
     """The mean gap in log-probability, up to where rounding has flipped a token. Infinite if no token is the same."""
     gaps = []
     for new, old in zip(chain(*groups), chain(*expected), strict=True):

@@ -1,26 +1,136 @@
-"""torch's flash attention, for packs and for decoding. Each use is checked against the portable code first."""
+"""`Kernels` for CUDA: flash attention, and CUDA graphs to avoid launch overhead."""
 
+import gc
 import inspect
 import logging
-from collections.abc import Callable
-from functools import cache
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.varlen import varlen_attn
 
-from lean_trainer.kernels.attention import Options, Segments
+from lean_trainer.kernels.attention import AttentionOp, Options, Segments, batched_attention
 from lean_trainer.kernels.kv_cache import CacheShape, DecodeBatch, LayerCache, LayerShape
-from lean_trainer.kernels.portable import Kernels
-from lean_trainer.private.torch import flash_attention_from_cache
+from lean_trainer.kernels.portable import Kernels, Recorder, Step
+from lean_trainer.runtime.private import flash_attention_from_cache
 
 logger = logging.getLogger("lean_trainer")
 # torch 2.11 has no `enable_gqa`, and always accepts grouped queries.
 GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def supports(key_dim: int, value_dim: int, options: Options) -> bool:
+def _ungrouped_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """Split grouped-query attention into ungrouped calls. Without flash, SDPA would use quadratic memory for it."""
+    groups = query.unflatten(1, (key.shape[1], -1))
+    return torch.stack([batched_attention(heads, key, value, options) for heads in groups.unbind(2)], 2).flatten(1, 2)
+
+
+_attention = AttentionOp("cuda", _ungrouped_attention)
+
+
+class CudaKernels(Kernels):
+    compiles_by_default = True
+    micro_batch_tokens = 8192
+    chunk_logits = 2**28
+    strip_logits = 2**27
+    steps_between_checks = 8
+    records_steps = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        # Fractions of total memory, not of free memory, so that a resumed run decodes in the same batches.
+        memory = torch.cuda.get_device_properties(device).total_memory
+        self.cache_budget, self.kept_cache_bytes = memory // 4, memory // 20
+        self.flash = dtype != torch.float32 and packed_kernel_works(device, dtype)
+
+    def attention(self, segments: Segments, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if self.flash and flash_supports(query.shape[-1], value.shape[-1], options):
+            return packed_attention(segments, query, key, value, options)
+        return _attention(segments, query, key, value, options)
+
+    def layer_cache(self, shape: CacheShape, layer: LayerShape) -> LayerCache:
+        window = layer.options.window
+        # A prompt's completions read its keys in one call, so they can't each have their own sliding window.
+        sees_all = window is None or window >= shape.prompt_tokens + shape.new_tokens
+        able = self.flash and sees_all and flash_supports(layer.key_dim, layer.value_dim, layer.options)
+        if able and decoding_kernel_works(self.device, self.dtype):
+            return FlashLayerCache(shape, layer, self.device, self.dtype)
+        return super().layer_cache(shape, layer)
+
+    def memory_left(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory - torch.cuda.memory_allocated(self.device)
+
+    def recorder(self) -> Recorder:
+        """All its graphs share one memory pool. That is safe, since a step writes its results to existing tensors."""
+        return partial(_Graph, device=self.device, pool=torch.cuda.graph_pool_handle())
+
+    @contextmanager
+    def forbidding_sync(self) -> Iterator[None]:
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
+# CUDA graphs, which launch all of a decoding step's kernels in one call
+
+
+class _Graph:
+    def __init__(self, step: Step, *, device: torch.device, pool: Any) -> None:
+        self.step, self.device, self.pool = step, device, pool
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        with torch.cuda.device(self.device):
+            if self.graph is None:
+                self.graph = self._run_and_capture()
+            else:
+                self.graph.replay()
+
+    def _run_and_capture(self) -> torch.cuda.CUDAGraph:
+        # Compiling and cuBLAS's set-up can't be captured, so run the first step normally, on the capture stream.
+        stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self.step()
+            # Capturing runs nothing. Other threads, such as NCCL's watchdog, may go on using CUDA meanwhile.
+            with _collector_off(), torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
+                self.step()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph
+
+
+@contextmanager
+def _collector_off() -> Iterator[None]:
+    """If the garbage collector freed another sampler's graph during a capture, that would spoil the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+# torch's flash attention, for packs and for decoding. Each use is checked against the portable code first.
+
+
+def flash_supports(key_dim: int, value_dim: int, options: Options) -> bool:
     return not options.dropout and not options.softcap and key_dim == value_dim <= 256 and key_dim % 8 == 0
 
 
