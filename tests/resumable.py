@@ -19,20 +19,25 @@ from lean_trainer.errors import Interrupted
 ROWS = token_rows(11)  # 3 steps an epoch
 
 
-def regressor(folder, layout="single", *, model=None, rows=None, callbacks=(), eval_data=None, **options):
+def regressor(folder, layout="single", *, model=None, rows=None, callbacks=(), eval_data=None, metrics=None, **options):
     config = TrainConfig(
         **{"output_dir": folder and str(folder), "batch_size": 4, "lr": 0.01, "max_steps": 4} | options
     )
-    data = {"train_data": rows or regression_rows(10), "eval_data": eval_data}
+    data = {"train_data": rows or regression_rows(10), "eval_data": eval_data, "metrics": metrics}
     return Trainer(model or Regressor(), config, strategy=LAYOUTS[layout][1](), callbacks=callbacks, **data)
 
 
-def language_model(folder, layout="single", *, model=None, **options):
+def language_model(folder, layout="single", *, model=None, metrics=None, **options):
     settings = {"batch_size": 4, "max_steps": 8, "lr": 1e-3, "eps": 1e-5, "weight_decay": 0.1}
     settings |= {"schedule": "cosine", "warmup": 3, "max_grad_norm": 0.5}
     config = TrainConfig(output_dir=str(folder), **settings | options)
-    data = {"train_data": ROWS, "eval_data": token_rows(3, seed=1)}
+    data = {"train_data": ROWS, "eval_data": token_rows(3, seed=1), "metrics": metrics}
     return Trainer(model or decoder("qwen2"), config, strategy=LAYOUTS[layout][1](), **data)
+
+
+def without_curves():
+    """Drawing them takes longer than these runs."""
+    return mock.patch("lean_trainer.report.reporter.draw_curves", lambda folder: (folder / "curves.png").touch())
 
 
 def fit(trainer, signal_at=None, rank=0):
@@ -44,7 +49,7 @@ def fit(trainer, signal_at=None, rank=0):
 
     trainer.callbacks.append(send)
     try:
-        with mock.patch("lean_trainer.report.reporter.draw_curves"):  # it takes longer than these runs
+        with without_curves():
             trainer.fit()
     except Interrupted:
         assert trainer.progress.step == signal_at

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from lean_trainer import Learner, TrainingError
-from lean_trainer.checkpoint import buffer, files, saving
+from lean_trainer.checkpoint import files, saving
 from lean_trainer.checkpoint.run import RunFolder
 
 slow = pytest.mark.slow
@@ -48,7 +48,7 @@ def overlapping(folder, layout):
             trainer.learner.save(folder / "expected")
         if record["step"] == 4:
             assert not (folder / "run/checkpoints/step-000002").exists()
-            trainer.strategy.agree()
+            trainer.strategy.ranks.agree()
             go.set()
             wait_until((folder / "run/checkpoints/step-000002").exists)
 
@@ -93,7 +93,7 @@ def failing_while_the_other_waits(folder):
         if record["step"] == 2:
             if not trainer.strategy.is_main:
                 raise KeyError
-            trainer.folder.wait()
+            trainer.folder.writer.wait()
 
     with pytest.raises((KeyError, RuntimeError)):
         fit(regressor(folder, "ddp2", save_every=1, callbacks=[callback]))
@@ -107,16 +107,16 @@ def test_a_failure_during_the_wait_for_a_save_leaves_the_ranks_in_step(tmp_path)
 def leaving_alone(folder, peer_writes):
     """The main rank leaves the folder with a save under way, and the other rank makes no call that it could meet."""
     learner = Learner(Regressor(), strategy=LAYOUTS["ddp2"][1]())
-    run, write = RunFolder(folder, learner.strategy), files.save_file
+    run, write = RunFolder(folder, learner.strategy.ranks), files.save_file
     files.FILE_BYTES, saving.SECONDS_FOR_OTHER_RANKS = 100, 60 if peer_writes else 0.1
     if not (learner.strategy.is_main or peer_writes):
         files.save_file = lambda *arguments, **options: (
             wait_until((folder / "left").exists),
             write(*arguments, **options),
         )
-    with suppress(KeyError), run.claimed():
+    with suppress(KeyError), run.locked():
         assert run.checkpoints.is_dir()
-        run.save(1, {"": learner}, {}, keep_last=1, keep_best=None)
+        run.save({"": learner}, {"step": 1}, prune=False, background=True)
         if learner.strategy.is_main:
             raise KeyError
         wait_until((folder / "left").exists)
@@ -143,8 +143,8 @@ def measured(folder, layout, limit, free=None):
 
     with (
         mock.patch.multiple(files, FILE_BYTES=20_000, save_file=counted),
-        mock.patch.object(buffer.mmap, "mmap", lambda file, size: (mapped.append(size), map_memory(file, size))[1]),
-        mock.patch.object(buffer, "free_memory", lambda: free),
+        mock.patch.object(saving.mmap, "mmap", lambda file, size: (mapped.append(size), map_memory(file, size))[1]),
+        mock.patch.object(saving, "free_memory", lambda: free),
     ):
         fit(language_model(folder, layout, max_steps=3, save_every=1, save_buffer_gib=limit and limit / 2**30))
     return sum(mapped), max(deferred.values(), default=0)
@@ -154,7 +154,7 @@ def around_the_bound(folder, layout):
     strategy = LAYOUTS[layout][1]()
     mapped, deferred = measured(folder / "ample", layout, 2**30)
     assert deferred <= mapped <= 1.02 * deferred  # one buffer serves every save, and is no larger than it must be
-    sizes = strategy.collect(mapped)
+    sizes = strategy.ranks.collect(mapped)
     assert measured(folder / "exact", layout, max(sizes)) == (mapped, deferred)
     assert measured(folder / "short", layout, max(sizes) - 1) == (0, 0)
     assert measured(folder / "none", layout, 0) == (0, 0)
@@ -174,7 +174,7 @@ def test_a_snapshot_stays_within_its_bound(tmp_path, layout):
 
 def test_a_buffer_that_turns_out_too_small_loses_nothing(tmp_path):
     fit(language_model(tmp_path / "plain", max_steps=3, save_every=1, save_buffer_gib=0))
-    with mock.patch("lean_trainer.checkpoint.run.snapshot_bytes", return_value=30_000):
+    with mock.patch("lean_trainer.checkpoint.saving.snapshot_bytes", return_value=30_000):
         assert measured(tmp_path / "small", "single", 2**30) == (30_000, 0)
     assert_close(*(tensors_in(tmp_path / name / "checkpoints/step-000002") for name in ("small", "plain")), 0)
 
@@ -198,9 +198,9 @@ def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, ro
         (folder := tmp_path / root / group).mkdir(parents=True)
         for name, text in ((names[0], limit), (names[1], 700), ("memory.stat", f"anon 500\n{names[2]} 200")):
             (folder / name).write_text(f"{text}\n")
-    monkeypatch.setattr(buffer, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(buffer, "CGROUP_ROOT", tmp_path)
-    assert buffer.free_memory() == 1000 - 700 + 200
+    monkeypatch.setattr(saving, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(saving, "CGROUP_ROOT", tmp_path)
+    assert saving.free_memory() == 1000 - 700 + 200
 
 
 # Non-finite state
@@ -270,8 +270,8 @@ def test_masks_and_large_weights_are_saved_and_ruined_statistics_are_not(tmp_pat
 
 def scored(folder, layout="single", keep_best="max:eval_score", **options):
     options = {"schedule": "constant", "eval_every": 1, "save_every": 1, "max_steps": 5} | options
+    options["metrics"] = lambda *_: {"score": [9, 1, 4, math.nan, 4, 2][trainer.progress.step]}
     trainer = language_model(folder, layout, keep_best=keep_best, **options)
-    trainer.metrics = lambda *_: {"score": [9, 1, 4, math.nan, 4, 2][trainer.progress.step]}
     return trainer
 
 

@@ -16,7 +16,7 @@ from resumable import checkpoints, fit, metrics, named, regressor, watching_writ
 from safetensors.torch import load_file
 
 from lean_trainer import TrainingError, UsageError
-from lean_trainer.checkpoint.manifest import file_checksum, read_manifest
+from lean_trainer.checkpoint.files import file_checksum, read_manifest
 
 slow = pytest.mark.slow
 SCORES = [0, 2, 1, 3]  # by step, so step 2 is the best
@@ -24,8 +24,8 @@ SCORES = [0, 2, 1, 3]  # by step, so step 2 is the best
 
 def run(folder, layout, steps=None):
     options = {"max_steps": 3, "eval_every": 1, "keep_last": 1, "keep_best": "min:eval_score"}
+    options["metrics"] = lambda *_: {"score": SCORES[trainer.progress.step]}
     trainer = regressor(folder, layout, eval_data=regression_rows(2), **options)
-    trainer.metrics = lambda *_: {"score": SCORES[trainer.progress.step]}
     if steps is not None:
         trainer.callbacks.append(lambda _, record: steps.append(record["step"]))
     fit(trainer)

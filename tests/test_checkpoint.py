@@ -17,7 +17,7 @@ from resumable import checkpoints, contents, fit, language_model, metrics, named
 from safetensors.torch import load_file
 
 from lean_trainer import Learner, TrainingError, UsageError
-from lean_trainer.checkpoint import files, manifest, state
+from lean_trainer.checkpoint import files, state
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
 
@@ -50,7 +50,7 @@ def test_a_kill_while_a_checkpoint_replaces_another(tmp_path):
 
 def with_a_size_limit(folder):
     def limit(_, record):
-        trainer.folder.wait()  # the limit is for step 2's files, and not for step 1's
+        trainer.folder.writer.wait()  # the limit is for step 2's files, and not for step 1's
         if record["step"] == 2 and os.environ["RANK"] == "1":
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
@@ -127,8 +127,8 @@ def test_with_no_whole_checkpoint_nothing_is_touched(tmp_path, saved_run):
 
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path, saved_run):
     folder = shutil.copytree(saved_run[0], tmp_path / "moved")
-    (folder / "checkpoints/step-000003/manifest.json").write_text(json.dumps({"format": manifest.FORMAT + 1}))
-    with pytest.raises(UsageError, match=f"has format {manifest.FORMAT + 1}.*Upgrade"):
+    (folder / "checkpoints/step-000003/manifest.json").write_text(json.dumps({"format": files.FORMAT + 1}))
+    with pytest.raises(UsageError, match=f"has format {files.FORMAT + 1}.*Upgrade"):
         fit(language_model(folder, max_steps=4))
     assert checkpoints(folder) == named(2, 3)
 
@@ -137,8 +137,8 @@ def test_a_newer_format_is_refused_and_not_skipped(tmp_path, saved_run):
 def test_the_best_and_the_latest_survive_a_move(tmp_path, direction, best):
     def run(folder, signal_at=None):
         options = {"keep_best": f"{direction}:eval_score", "keep_last": 1, "eval_every": 1, "max_steps": 6}
+        options["metrics"] = lambda *_: {"score": [0, "nan", 1, 3, 2, 9, 4][trainer.progress.step]}
         trainer = regressor(folder, eval_data=regression_rows(2), **options)
-        trainer.metrics = lambda *_: {"score": [0, "nan", 1, 3, 2, 9, 4][trainer.progress.step]}
         fit(trainer, signal_at)
 
     run(tmp_path / "here", 4)

@@ -1,55 +1,57 @@
-"""Programs and checkpoints from 3f1de14 keep working. Never edit these fixtures: they stand for what users have."""
+"""Runs that earlier releases wrote go on. Never edit these fixtures: they stand for what users have."""
 
-import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from helpers import assert_close, decoder, tokenizer
-from resumable import fit
+from released_runs import STOPPED_AT, by_recipe, start
+from resumable import contents, fit, without_curves
 from safetensors.torch import load_file
 
-from lean_trainer import builtin
-from lean_trainer.cli.command import run
+from lean_trainer import UsageError
 from lean_trainer.rl import Completion, GRPOConfig, GRPOTrainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
-PAIRS = builtin.spelling_pairs(40)
-DATA = {
-    "sft": [{"prompt": pair["source"], "completion": pair["target"]} for pair in PAIRS],
-    "seq2seq": PAIRS,
-    "pretrain_gpt2": builtin.sentences()[:50],
-    "grpo_qwen": [{"question": f"What is {number} + 1?", "answer": number + 1} for number in range(20)],
-}
+RUNS = Path(os.environ.get("RELEASED_RUNS", FIXTURES / "released_runs"))  # or a fuller set, from released_runs.py
 
 
-@pytest.mark.parametrize("name", DATA)
-def test_a_copied_recipe_gives_what_todays_does(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a recipe adds is removed afterwards
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in DATA[name]))
-    flags = ["--data=rows.jsonl", "--max-steps=2", "--batch-size=4"]
-    if name == "grpo_qwen":
-        builtin.small_qwen3(builtin.byte_tokenizer(), 0).save_pretrained("model")
-        builtin.byte_tokenizer().save_pretrained("model")
-        flags += ["--model=model", "--max-new-tokens=3", "--group-size=2", "--lora-rank=2"]
-    results = []
-    for folder, recipe in (("copied", FIXTURES / f"released_recipes/{name}.py"), ("shipped", name)):
-        run([str(recipe), *flags, f"--output-dir={folder}"])
-        last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
-        results.append((last["step"], last["tokens"], load_file(next(Path(folder, "final").glob("*.safetensors")))))
-    assert results[0][0] == 2
-    assert_close(*results, 0)
+@pytest.fixture
+def among_the_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RUNS, tmp_path / "runs"))
+    monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a reward adds is removed afterwards
+    with without_curves():
+        yield
 
 
-def test_modules_that_moved_are_still_where_they_were():
-    from lean_trainer import TrainConfig, Trainer, config, lora, models, trainer
-    from lean_trainer.lm import sampler, twin
-    from lean_trainer.models.frozen_copy import FrozenCopy
-    from lean_trainer.rl import LocalSampler
+def final_weights(folder):
+    return load_file(next(Path(folder, "final").glob("*.safetensors")))
 
-    assert (config.TrainConfig, trainer.Trainer, lora.add_lora) == (TrainConfig, Trainer, models.add_lora)
-    assert (twin.Twin, sampler.LocalSampler) == (FrozenCopy, LocalSampler)
+
+@pytest.mark.parametrize("run", sorted(f"{path.parent.name}/{path.stem}" for path in RUNS.glob("[0-9]*/*.safetensors")))
+def test_a_stopped_run_goes_on_to_the_weights_that_its_release_reached(among_the_runs, capsys, run):
+    """3f1de14's sampler drew other random numbers, so its GRPO run has the weights that 66fc2a9 took it on to."""
+    start(Path(run).name, run)
+    assert f"Resuming from step {STOPPED_AT}" in capsys.readouterr().err
+    assert_close(final_weights(run), load_file(f"{run}.safetensors"))
+
+
+def test_a_finished_run_is_left_as_it_is_and_can_be_extended(among_the_runs):
+    folder = Path("66fc2a9/recipe-lora-finished")
+    (folder / "final/.lean_trainer_export").touch()  # it was written last, and git keeps no times
+    before = contents(folder)
+    by_recipe("lora", folder)
+    assert contents(folder) == before
+    by_recipe("lora", folder, "--max-steps=6")
+    by_recipe("lora", "unbroken", "--max-steps=6")
+    assert_close(final_weights(folder), final_weights("unbroken"))
+    assert not list(folder.glob("edited*"))
+
+
+def test_a_renamed_setting_is_still_compared(among_the_runs):
+    with pytest.raises(UsageError, match="optim was 'adamw', now 'adam'"):
+        by_recipe("sft", "66fc2a9/recipe-sft", "--optim=adam")
 
 
 class Counting:
@@ -68,7 +70,7 @@ def small_grpo(folder):
 
     shape = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
     options = {"batch_size": 2, "group_size": 3, "updates_per_rollout": 2, "kl_coefficient": 0.1, "max_new_tokens": 3}
-    config = GRPOConfig(output_dir=str(folder), algorithm="sgd", lr=0.5, shuffle=False, **options)
+    config = GRPOConfig(output_dir=str(folder), optim="sgd", lr=0.5, shuffle=False, **options)
     model = decoder("qwen2", **shape)
     rows = [{"prompt": text} for text in ("One?", "Two?", "Six?", "A?")]
     return GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=spread, train_data=rows, sampler=Counting())

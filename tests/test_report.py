@@ -11,9 +11,9 @@ import pytest
 from accelerate import PartialState, tracking
 from helpers import Regressor, regression_rows
 from matplotlib.image import imread
+from resumable import without_curves
 
-from lean_trainer import SingleDevice, TrainConfig, Trainer, TrainingError, UsageError
-from lean_trainer.report import Reporter, curves
+from lean_trainer import Algorithm, TrainConfig, Trainer, TrainingError, UsageError
 from lean_trainer.report import reporter as reporter_module
 
 
@@ -82,47 +82,71 @@ def test_a_tracker_that_cannot_work_is_refused(options, message):
         Trainer(Regressor(), TrainConfig(**options))
 
 
+class Chatty(Algorithm):
+    """It logs a completion in each step, and its evaluation gives what it is told to."""
+
+    def __init__(self, results=None, text=None):
+        self.results, self.text = results, text
+
+    def learn(self, batches):
+        if self.text:
+            self.run.say(self.text)
+        self.run.log_completions([{"loss": 1.5, "text": "a\u2028b"}], step=self.run.step + 1)
+        return self.run.learner.forward_backward(next(batches).rows)
+
+    def evaluate(self, rows):
+        return self.results
+
+
+def chat(folder, steps, *, callbacks=(), **behaviour):
+    rows = regression_rows(4)
+    data = {"train_data": rows, "eval_data": rows if "results" in behaviour else None}
+    config = TrainConfig(output_dir=str(folder), max_steps=steps)
+    Trainer(Regressor(), config, algorithm=Chatty(**behaviour), callbacks=callbacks, **data).fit()
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+@without_curves()
 def test_the_evaluation_line_is_short_and_the_file_has_everything(tmp_path, capsys):
-    details = {"eval_reward/format": 1.0, "eval_rewards_not_finite": 0, "eval_cut_off_share": 0.0}
-    record = {"step": 0, "eval_reward": 0.5, **details, "eval_f1": 0.25}
-    reporter = Reporter(SingleDevice(), output_dir=str(tmp_path), trackers=())
-    with reporter.running(0, 1, {}):
-        reporter.log(record)
-    assert capsys.readouterr().err == "step 0  eval_reward 0.5  eval_f1 0.25\n"
-    assert json.loads((tmp_path / "metrics.jsonl").read_text()) == record
+    results = {"reward": 0.5, "reward/format": 1.0, "rewards_not_finite": 0, "cut_off_share": 0.0, "f1": 0.25}
+    chat(tmp_path, 1, results=results)
+    assert capsys.readouterr().err.splitlines()[-1] == "step 1  eval_reward 0.5  eval_f1 0.25"
+    (record,) = lines_of(tmp_path / "metrics.jsonl")
+    assert {name: record[f"eval_{name}"] for name in results} == results
 
 
 @pytest.mark.parametrize("damage", [b"\0", b"\xff", b"\n"])
 @pytest.mark.parametrize("name", ["metrics.jsonl", "completions.jsonl"])
+@without_curves()
 def test_a_damaged_line_is_dropped(tmp_path, name, damage):
-    lines = [json.dumps({"step": step, "loss": 1.5, "text": "a\u2028b"}).encode() + b"\n" for step in (1, 2, 3, 4)]
+    chat(tmp_path, 3)
+    lines = (tmp_path / name).read_bytes().splitlines(keepends=True)
     lines[1] = lines[1].replace(b"loss", b"lo" + damage + b"ss")
-    (tmp_path / name).write_bytes(b"".join([*lines, b"[1]\n", b'{"loss": 1}\n', bytes(4096)]))
-    if name == "metrics.jsonl" and damage == b"\xff":
-        curves.draw_curves(tmp_path)
-        assert imread(tmp_path / "curves.png").std() > 0.05
-    with Reporter(SingleDevice(), output_dir=str(tmp_path), trackers=()).running(3, 4, {}):
-        pass
-    assert (tmp_path / name).read_bytes() == lines[0] + lines[2]
+    (tmp_path / name).write_bytes(b"".join([*lines, b'{"step": 4}\n', b"[1]\n", b'{"loss": 1}\n', bytes(4096)]))
+    chat(tmp_path, 4)
+    assert (tmp_path / name).read_bytes().startswith(lines[0] + lines[2])
+    assert [line["step"] for line in lines_of(tmp_path / name)] == [1, 3, 4]
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "completions.jsonl", "curves.png"])
 def test_a_full_disk_is_one_line_that_names_the_file(tmp_path, name):
-    is_log = name.endswith(".jsonl")
-    if not is_log:
-        (tmp_path / name).write_text("earlier")
-        (tmp_path / f".{name}.partial").symlink_to("/dev/full")
-    reporter = Reporter(SingleDevice(), output_dir=str(tmp_path), trackers=())
-    with (
-        pytest.raises(TrainingError, match=rf"^Can't write {tmp_path / name}: .*No space left on device\.$"),
-        reporter.running(0, 1, {}),
-    ):
-        if is_log:
+    def fill_disk(_, record):
+        if record["step"] == 2 and name.endswith(".jsonl"):
+            (tmp_path / name).unlink()
             (tmp_path / name).symlink_to("/dev/full")
-        reporter.log({"step": 1, "loss": 1.0})
-        reporter.append("completions.jsonl", [{"step": 1}])
-    assert is_log or (tmp_path / name).read_text() == "earlier"
+
+    with without_curves():
+        chat(tmp_path, 1)
+    earlier = (tmp_path / name).read_bytes()
+    if not name.endswith(".jsonl"):
+        (tmp_path / f".{name}.partial").symlink_to("/dev/full")
+    with pytest.raises(TrainingError, match=rf"^Can't write {tmp_path / name}: .*No space left on device\.$"):
+        chat(tmp_path, 3, callbacks=[fill_disk])
+    assert name.endswith(".jsonl") or (tmp_path / name).read_bytes() == earlier
 
 
 @pytest.mark.parametrize("method", ["start", "store_init_configuration", "log", "finish"])
@@ -135,12 +159,11 @@ def test_a_tracker_on_a_full_disk_is_named(tmp_path, monkeypatch, method):
         fit(tmp_path, max_steps=1, report_to=("tensorboard",))
 
 
-def test_terminal_escapes_are_shown_and_not_sent(capsys):
-    reporter = Reporter(SingleDevice(), output_dir=None, trackers=())
-    with reporter.running(0, 1, {}):
-        reporter.say("a completion\x1b[2J")
-        reporter.log({"step": 0, "eval_\x1b]0;title\x07": 1.0})
-    assert capsys.readouterr().err == "a completion\\x1b[2J\nstep 0  eval_\\x1b]0;title\\x07 1\n"
+@without_curves()
+def test_terminal_escapes_are_shown_and_not_sent(tmp_path, capsys):
+    chat(tmp_path, 1, text="a completion\x1b[2J", results={"\x1b]0;title\x07": 1.0})
+    first, _, last = capsys.readouterr().err.splitlines()
+    assert (first, last) == ("a completion\\x1b[2J", "step 1  eval_\\x1b]0;title\\x07 1")
 
 
 def test_the_reporter_is_imported_without_the_resource_module(monkeypatch):
@@ -149,13 +172,13 @@ def test_the_reporter_is_imported_without_the_resource_module(monkeypatch):
     assert "Reporter" in runpy.run_path(reporter_module.__file__)
 
 
-def test_a_late_evaluation_is_shown_and_tracked_and_is_no_new_step(tmp_path, capsys):
-    reporter, tracked = Reporter(SingleDevice(), output_dir=str(tmp_path), trackers=()), []
-    checkpointed = {"step": 3, "loss": 1.0}
-    for _ in ("a resume", "and another from the same checkpoint"):
-        with mock.patch("lean_trainer.report.reporter.draw_curves"), reporter.running(3, 3, {}, checkpointed):
-            reporter.trackers.append(lambda *values: tracked.append(values))
-            reporter.log({"step": 3, "eval_loss": 2.0})
-        assert capsys.readouterr().err == "step 3  eval_loss 2\n" and tracked.pop() == ({"eval_loss": 2.0}, 3)
-        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-        assert list(map(json.loads, lines)) == [checkpointed, {"step": 3, "eval_loss": 2.0}]
+@without_curves()
+def test_a_late_evaluation_is_shown_and_is_no_new_step(tmp_path, capsys):
+    chat(tmp_path, 1)
+    (checkpointed,) = lines_of(tmp_path / "metrics.jsonl")
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1, "eval_loss": 9.0}\n')  # from an attempt that was killed before it saved
+    capsys.readouterr()
+    chat(tmp_path, 1, results={"loss": 2.0})
+    assert capsys.readouterr().err.splitlines()[1:] == ["step 1  eval_loss 2"]
+    assert lines_of(tmp_path / "metrics.jsonl") == [checkpointed, {"step": 1, "eval_loss": 2.0}]

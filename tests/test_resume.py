@@ -202,12 +202,16 @@ def test_the_loss_scale_carries_over(tmp_path):
     assert on("fsdp2", half_precision, tmp_path / "run") == expected
 
 
+class Killed(BaseException):
+    """Like a kill, it saves nothing."""
+
+
 def test_steps_after_the_checkpoint_are_taken_again_and_logged_once(tmp_path, capsys):
     def crash(_, record):
         if record["step"] == 3:
-            raise SystemExit  # like a kill, it saves nothing
+            raise Killed
 
-    with pytest.raises(SystemExit):
+    with pytest.raises(Killed):
         fit(regressor(tmp_path / "run", save_every=2, save_buffer_gib=0, callbacks=[crash]))
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')

@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from lean_trainer.checkpoint.files import METADATA, sync
-from lean_trainer.checkpoint.manifest import Saved
+from lean_trainer.checkpoint.files import METADATA, Saved, sync
 
 logger = logging.getLogger("lean_trainer")
 STEM = "frozen"
@@ -87,15 +86,18 @@ def repair(path: Path, manifest: Mapping[str, Any], learners: Mapping[str, Saved
         tensor = learner.strategy.weight(name)
         if strategy.is_main:
             tensors[key] = tensor.to("cpu", copy=True).contiguous()
-    repaired = False
-    if strategy.is_main:
+
+    def write_again() -> bool:
         contents = save(tensors, metadata=METADATA)
-        if hashlib.sha256(contents).hexdigest() == manifest["files"][path.name]:
-            try:
-                path.write_bytes(contents)
-                sync(path)
-                logger.warning("%s was damaged, and has been written again from the model's own weights.", path)
-                repaired = True
-            except OSError as error:
-                logger.warning("%s is damaged, and can't be written again: %s", path, error)
-    return strategy.agree(repaired)
+        if hashlib.sha256(contents).hexdigest() != manifest["files"][path.name]:
+            return False
+        try:
+            path.write_bytes(contents)
+            sync(path)
+        except OSError as error:
+            logger.warning("%s is damaged, and can't be written again: %s", path, error)
+            return False
+        logger.warning("%s was damaged, and has been written again from the model's own weights.", path)
+        return True
+
+    return strategy.ranks.on_main(write_again)

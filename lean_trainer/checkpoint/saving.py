@@ -1,26 +1,52 @@
-"""One checkpoint on its way to the disk: gathered on the main thread, then finished by a thread on each rank."""
+"""Checkpoints on their way to the disk: gathered on the main thread, then finished by a thread on each rank."""
 
+import logging
 import math
+import mmap
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
+import torch
 from torch import Tensor
 
-from lean_trainer.checkpoint import frozen, manifest
-from lean_trainer.checkpoint.buffer import Buffer, aligned
-from lean_trainer.checkpoint.files import FileNumbers, Staging
-from lean_trainer.checkpoint.finite import require_finite
+from lean_trainer.checkpoint import frozen
+from lean_trainer.checkpoint.files import (
+    FORMAT,
+    MANIFEST,
+    FileNumbers,
+    Saved,
+    Staging,
+    file_checksum,
+    holds_other_files,
+    manifest_text,
+    require_finite,
+)
 from lean_trainer.checkpoint.frozen import FrozenFiles
-from lean_trainer.checkpoint.manifest import Saved
-from lean_trainer.errors import UsageError
+from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.runtime.ranks import Ranks
+from lean_trainer.strategies.optimizers import optimizer_name
 
+logger = logging.getLogger("lean_trainer")
 POLL_SECONDS = 0.02
 SECONDS_FOR_OTHER_RANKS = 5.0  # after an error, when they may be dead
 CHECKSUM_LENGTH = 64
+ALIGNMENT = 64
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+# By controller, which cgroup v2 leaves empty: the limit's file, the usage's file, and the page cache's counters.
+CGROUP_NAMES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
 
 
 class Save:
@@ -40,12 +66,13 @@ class Save:
         learners: Mapping[str, Saved],
         loop: Mapping[str, Any] | None = None,
         *,
-        buffer: Buffer | None = None,
+        buffer: "Buffer | None" = None,
         earlier: FrozenFiles | None = None,
         afterwards: Callable[[], object] = lambda: None,
     ) -> None:
-        self.strategy = strategy = learners[""].strategy
-        if strategy.agree(strategy.is_main and manifest.holds_other_files(path)):
+        strategy = learners[""].strategy
+        self.ranks = strategy.ranks
+        if self.ranks.on_main(partial(holds_other_files, path)):
             raise UsageError(f"{path} holds other files than a checkpoint. Save to a new folder.")
         require_finite(strategy, path, optimizer=True)
         self.folder = Staging(path, strategy)
@@ -54,8 +81,15 @@ class Save:
         files = self._write_or_link_frozen(learners, earlier)
         tensors = ((prefix + name, t) for prefix, learner in learners.items() for name, t in learner.strategy.save())
         changing = ((name, tensor) for name, tensor in tensors if name not in self._fingerprint)
-        files |= self.folder.write_tensors(changing, "state", buffer=buffer)
-        self._manifest = manifest.describe(learners[""], loop, files)
+        files |= self.folder.write_tensors(changing, "state", keep=buffer.copy if buffer else None)
+        self._manifest = {
+            "format": FORMAT,
+            "steps": learners[""].steps,
+            "loss_scale": strategy.loss_scale and asdict(strategy.loss_scale),
+            "optimizer": strategy.optimizer and optimizer_name(strategy.optimizer),
+            "loop": loop,
+            "tensors": files,
+        }
         self._names, self._afterwards = sorted(set(files.values())), afterwards
         self._deadline = math.inf  # when the main rank's thread stops waiting for the other ranks' files
         self.is_settled = False  # whether all ranks have waited for it
@@ -64,11 +98,10 @@ class Save:
         self._thread.start()
 
     def _write_or_link_frozen(self, learners: Mapping[str, Saved], earlier: FrozenFiles | None) -> dict[str, str]:
-        strategy = self.strategy
         if not self._fingerprint:
             return {}
-        is_unchanged = earlier is not None and not strategy.agree(not earlier.holds(self._fingerprint))
-        if earlier and is_unchanged and strategy.agree(strategy.is_main and earlier.link_into(self.folder.path)):
+        is_unchanged = earlier is not None and not self.ranks.agree(not earlier.holds(self._fingerprint))
+        if earlier and is_unchanged and self.ranks.on_main(partial(earlier.link_into, self.folder.path)):
             self._checksums |= earlier.checksums
             return dict(earlier.tensors)
         return self.folder.write_tensors(frozen.frozen_tensors(learners), frozen.STEM)
@@ -79,14 +112,14 @@ class Save:
 
     def is_over(self) -> bool:
         """Whether the save has ended on all ranks, or failed on one. Collective."""
-        reports = self.strategy.collect((self._thread.is_alive(), self.folder.problem))
+        reports = self.ranks.collect((self._thread.is_alive(), self.folder.problem))
         return any(problem for _, problem in reports) or not any(running for running, _ in reports)
 
     def wait(self) -> None:
         """Return when the checkpoint is in place, or raise on all ranks. Collective."""
         self._written.wait()
         # NFS can take many seconds to show another node's files, so the checksums are sent here too.
-        for problem, checksums in self.strategy.collect((self.folder.problem, self._checksums.copy())):
+        for problem, checksums in self.ranks.collect((self.folder.problem, self._checksums.copy())):
             self._checksums.update(checksums)
             if problem:
                 self._deadline = 0
@@ -107,12 +140,12 @@ class Save:
                 self.folder.attempt(partial(self._record_checksum, name), name)
         finally:
             self._written.set()
-        if self.strategy.is_main:
+        if self.ranks.is_main:
             self.folder.attempt(self._publish)
 
     def _record_checksum(self, name: str) -> None:
-        self._checksums[name] = manifest.file_checksum(self.folder.path / name)
-        if not self.strategy.is_main:
+        self._checksums[name] = file_checksum(self.folder.path / name)
+        if not self.ranks.is_main:
             self.folder.write_text(f"{name}.sha256", self._checksums[name])
 
     def _publish(self) -> None:
@@ -124,7 +157,7 @@ class Save:
             if name not in self.folder.own_files:
                 (self.folder.path / f"{name}.sha256").unlink(missing_ok=True)
         checksums = {name: self._checksums[name] for name in self._names}
-        self.folder.write_text(manifest.MANIFEST, manifest.manifest_text(self._manifest, checksums))
+        self.folder.write_text(MANIFEST, manifest_text(self._manifest, checksums))
         self.folder.attempt(self.folder.publish)
         self.folder.attempt(self._afterwards)
 
@@ -135,11 +168,147 @@ class Save:
         return len(self._checksums) == len(self._names)
 
 
+class Writer:
+    """Saves one checkpoint after another, in the background where memory allows. Only `close` isn't collective."""
+
+    def __init__(self, ranks: Ranks, buffer_gib: float | None) -> None:
+        self.ranks, self.buffer_gib = ranks, buffer_gib
+        self.frozen: FrozenFiles | None = None  # those of the newest checkpoint
+        self.last_save_failed = False
+        self._saving: Save | None = None
+        self._buffer: Buffer | None = None
+        self._reserved = False
+
+    def reserve(self, learners: Mapping[str, Saved]) -> None:
+        """Start getting the snapshot's memory ready, so that the first save is as quick as later ones.
+
+        Call it after a step, when the optimizer has its state. Only the first call does anything.
+        """
+        if not self._reserved:
+            self._fit_buffer(learners)
+
+    def _fit_buffer(self, learners: Mapping[str, Saved]) -> None:
+        """Give all ranks a buffer that holds their part of a snapshot, or give none of them one."""
+        self._reserved, size = True, snapshot_bytes(learners)
+        if self.ranks.agree(self._buffer is None or self._buffer.size < size):
+            self._buffer = None  # so that its memory counts as free
+            if fits_everywhere(size, self.buffer_gib, self.ranks):
+                self._buffer = Buffer(size)
+
+    def save(
+        self,
+        path: Path,
+        learners: Mapping[str, Saved],
+        loop: Mapping[str, Any],
+        *,
+        background: bool,
+        afterwards: Callable[[], object],
+    ) -> None:
+        """Take a snapshot, and write it in the background. Without the memory for one, write before returning."""
+        self.wait()
+        if background:
+            self._fit_buffer(learners)
+        if buffer := self._buffer if background else None:
+            buffer.clear()
+        self._saving = Save(path, learners, loop, buffer=buffer, earlier=self.frozen, afterwards=afterwards)
+        if buffer is None:
+            self.wait()
+
+    def poll(self) -> None:
+        """Raise on all ranks if the background save has failed. It doesn't wait for one that is going well."""
+        if self._saving is not None and self._saving.is_over():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return when the last checkpoint is in place and the old ones are gone, or raise on all ranks."""
+        if self._saving is None:
+            return
+        try:
+            self._saving.wait()
+            self.last_save_failed, self.frozen = False, self._saving.frozen_files()
+        except TrainingError:
+            self.last_save_failed = self._saving.is_settled
+            raise
+        finally:
+            if self._saving.is_settled:  # if not, another rank failed before it got here, and all will wait again
+                self._saving = None
+
+    def close(self) -> None:
+        """Wait for this rank's thread, and free the buffer."""
+        saving, self._saving = self._saving, None
+        self._buffer, self._reserved = None, False
+        if saving is not None:
+            saving.wait_alone()
+            if saving.folder.problem:
+                logger.warning("Can't write %s.", saving.folder.problem)
+
+
+# Memory for a snapshot
+
+
+class Buffer:
+    """One block that every snapshot reuses, because first touching memory can cost 20 times as much as the copy."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
+        # A shared mapping, so that forking a data worker doesn't turn the next snapshot into a second copy.
+        self._bytes = np.frombuffer(mmap.mmap(-1, size or 1), dtype=np.uint8)
+        self._touching = threading.Thread(target=self._bytes[:: mmap.PAGESIZE].fill, args=(0,), daemon=True)
+        self._touching.start()
+
+    def clear(self) -> None:
+        """Get ready for a new snapshot, which overwrites the last one."""
+        self._touching.join()
+        self.used = 0
+
+    def copy(self, tensor: Tensor) -> Tensor | None:
+        """A copy of the tensor in the buffer, or None if there is no room for it."""
+        if not tensor.numel():
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+        if self.used + aligned(tensor.nbytes) > self.size:
+            return None
+        place = torch.from_numpy(self._bytes[self.used : self.used + tensor.nbytes])
+        self.used += aligned(tensor.nbytes)
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def fits_everywhere(size: int, limit_gib: float | None, ranks: Ranks) -> bool:
+    """Whether every rank may take its `size` bytes. With no limit, a host's ranks share half of its free memory."""
+    if limit_gib is not None:
+        return not ranks.agree(size > limit_gib * 2**30)
+    host = socket.gethostname()
+    neighbours = [size for name, size in ranks.collect((host, size)) if name == host]
+    return not ranks.agree(sum(neighbours) > free_memory() / 2)
+
+
+def free_memory() -> int:
+    """Bytes that this process can still take. A container or a Slurm job may have far fewer than its host."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controller, group in (line.split(":", 2) for line in lines):
+        if controller not in CGROUP_NAMES:
+            continue
+        limit, usage, cache = CGROUP_NAMES[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (CGROUP_ROOT / controller / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # the group isn't visible from here, or its limit is "max"
+                counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                reclaimable = sum(int(counters.get(name, 0)) for name in cache)
+                yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + reclaimable
+
+
 def snapshot_bytes(learners: Mapping[str, Saved]) -> int:
     """The size of the files that this rank will write in the background, worked out from shapes alone."""
     numbers, strategy = FileNumbers(), learners[""].strategy
     sizes = (size for learner in learners.values() for size in _tensor_sizes(learner))
-    return sum(aligned(size) for size in sizes if strategy.takes_turn(numbers.add(size)))
+    return sum(aligned(size) for size in sizes if strategy.ranks.takes_turn(numbers.add(size)))
 
 
 def _tensor_sizes(learner: Saved) -> Iterator[int]:

@@ -1,34 +1,18 @@
-"""The run's own files: reading its JSONL logs, and writing with errors that name the file."""
+"""The run's JSONL logs: reading them, cutting them back for a resumed run, and drawing curves.png."""
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lean_trainer.errors import TrainingError
+from lean_trainer.checkpoint.files import replacing
 
-
-@contextmanager
-def writing(what: str | Path) -> Iterator[None]:
-    """Turn an `OSError` into a one-line error that names `what`."""
-    try:
-        yield
-    except OSError as error:
-        raise TrainingError(f"Can't write {what}: {error}.") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file to write, which then replaces `path`. A failed write leaves the old file as it was."""
-    temporary = path.with_name(f".{path.name}.partial")
-    try:
-        with writing(path):
-            yield temporary
-            temporary.replace(path)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+PANELS = {
+    "Loss": ("loss", "eval_loss"),
+    "Reward": ("reward", "eval_reward"),
+    "Gradient norm": ("grad_norm",),
+    "Tokens per second": ("tokens_per_second",),
+}
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
@@ -64,3 +48,27 @@ def drop_after(path: Path, step: int, last_record: Mapping[str, Any] | None = No
                 has_step |= record["step"] == step
         if last_record and not has_step:
             file.write(json.dumps(last_record, default=str) + "\n")
+
+
+def draw_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure  # not pyplot, which would change the caller's backend and figures
+
+    records = list(read_records(folder / "metrics.jsonl"))
+    panels = {title: keys for title, keys in PANELS.items() if any(r.get(keys[0]) is not None for r in records)}
+    if not panels:
+        return
+    figure = Figure(figsize=(4 * len(panels), 3.2), layout="constrained")
+    for axes, (title, keys) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for key in keys:
+            if points := [(record["step"], record[key]) for record in records if record.get(key) is not None]:
+                held_out = key.startswith("eval_")
+                marker = "o" if held_out or len(points) == 1 else ""
+                axes.plot(
+                    *zip(*points, strict=True), marker=marker, lw=1.2, label="held out" if held_out else "training"
+                )
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        if len(axes.lines) > 1:
+            axes.legend()
+    with replacing(folder / "curves.png") as temporary:
+        figure.savefig(temporary, format="png", dpi=110)

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,27 +11,31 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lean_trainer.errors import printable
-from lean_trainer.report.curves import draw_curves
-from lean_trainer.report.logs import drop_after, replacing, writing
-from lean_trainer.report.trackers import open_trackers, require_trackers
+from lean_trainer.checkpoint.files import writing
+from lean_trainer.checkpoint.run import COMPLETIONS, METRICS, RunFolder
+from lean_trainer.errors import UsageError, masked, printable
+from lean_trainer.report.logs import draw_curves, drop_after
+from lean_trainer.runtime.private import trackers_without_state
 from lean_trainer.strategies import Strategy
 
+Log = Callable[[dict[str, Any], int], None]
 NOT_ON_SCREEN = ("eval_reward/", "eval_rewards_not_finite", "eval_cut_off_share")
 SECONDS_BETWEEN_LINES = 5.0
 SECONDS_BETWEEN_PLOTS = 120.0
 
 
 class Reporter:
-    def __init__(self, strategy: Strategy, *, output_dir: str | None, trackers: Sequence[str]) -> None:
-        require_trackers(trackers, output_dir)
-        self.names, self.strategy = trackers, strategy
-        self.folder = Path(output_dir) if output_dir and strategy.is_main else None
+    def __init__(self, strategy: Strategy, folder: RunFolder | None, trackers: Sequence[str]) -> None:
+        if trackers:
+            _require_trackers(trackers, folder)
+        self.strategy, self.tracker_names = strategy, trackers
+        self.folder = folder if strategy.is_main else None
+        self.trackers: list[Log] = []
         self.is_running = False
 
     def say(self, text: str) -> None:
         if self.strategy.is_main:
-            tqdm.write(printable(text), file=sys.stderr)
+            tqdm.write(printable(masked(text)), file=sys.stderr)
 
     def peak_memory(self) -> dict[str, float]:
         if self.strategy.device.type == "cuda":
@@ -43,63 +47,58 @@ class Reporter:
         return {"peak_memory_gib": round(peak / 2**30, 3)}
 
     @contextmanager
-    def running(
-        self, step: int, total: int | None, settings: Mapping[str, Any], last_record: Mapping[str, Any] | None = None
-    ) -> Iterator[None]:
-        """All ranks enter this together, so that all raise if the main rank can't start."""
+    def running(self, step: int, total: int | None, last_record: Mapping[str, Any]) -> Iterator[None]:
+        """Report a run from `step` on. All ranks enter together, so that all raise if the main rank can't start."""
         with ExitStack() as stack:
-            with self.strategy.failing_together():
-                if self.strategy.is_main:
-                    stack.enter_context(self._running_on_main(step, total, settings, last_record))
+            self.strategy.ranks.on_main(lambda: self._start(stack, step, total, last_record))
             yield
-
-    @contextmanager
-    def _running_on_main(
-        self, step: int, total: int | None, settings: Mapping[str, Any], last_record: Mapping[str, Any] | None
-    ) -> Iterator[None]:
         if self.folder:
-            with replacing(self.folder / "config.json") as temporary:
-                temporary.write_text(json.dumps(settings, indent=1, default=str), encoding="utf-8")
-            drop_after(self.folder / "metrics.jsonl", step, last_record)
-            drop_after(self.folder / "completions.jsonl", step)
-        with open_trackers(self.names, self.folder, settings) as self.trackers:
-            self.first_step, self.step, self.total = step, step, total
-            self.started = self.last_plot = time.monotonic()
-            self.last_line = self.started - SECONDS_BETWEEN_LINES
-            self.bar = tqdm(total=total, initial=step, unit="step", dynamic_ncols=True) if sys.stderr.isatty() else None
-            self.is_running = True
-            try:
-                yield
-            finally:
-                self.is_running = False
-                if self.bar is not None:
-                    self.bar.close()
-        if self.folder:
-            draw_curves(self.folder)
+            draw_curves(self.folder.path)
 
-    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+    def _start(self, stack: ExitStack, step: int, total: int | None, last_record: Mapping[str, Any]) -> None:
+        if folder := self.folder:
+            drop_after(folder.path / METRICS, step, last_record)
+            if COMPLETIONS in folder.notes.claimed:
+                drop_after(folder.path / COMPLETIONS, step)
+            if self.tracker_names:
+                stack.enter_context(trackers_without_state())
+            self.trackers = [stack.enter_context(_open_tracker(name, folder)) for name in self.tracker_names]
+        self.first_step, self.step, self.total = step, step, total
+        self.started = self.last_plot = time.monotonic()
+        self.last_line = self.started - SECONDS_BETWEEN_LINES
+        self.bar = None
+        if sys.stderr.isatty():
+            self.bar = stack.enter_context(tqdm(total=total, initial=step, unit="step", dynamic_ncols=True))
+        self.is_running = True
+        stack.callback(setattr, self, "is_running", False)
+
+    def log_completions(self, lines: Iterable[Mapping[str, Any]]) -> None:
         if self.folder and self.is_running:
-            with writing(self.folder / name), (self.folder / name).open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(line, default=str) + "\n" for line in lines)
+            self.folder.claim(COMPLETIONS)
+            _append(self.folder.path / COMPLETIONS, lines)
 
     def log(self, record: Mapping[str, Any]) -> None:
         """Record a new step, or an evaluation of the step that the run is already at."""
         if not self.strategy.is_main:
             return
         step, now = record["step"], time.monotonic()
-        self.append("metrics.jsonl", [record])
+        if self.folder:
+            _append(self.folder.path / METRICS, [record])
         for log in self.trackers:
             log({name: value for name, value in record.items() if name != "step" and value is not None}, step)
         if step > self.step:
             self._show_progress(record, now)
         elif step == self.first_step:  # an evaluation before the first step says nothing about the time that steps take
             self.started = now
-        headlines = [name for name in record if name.startswith("eval_") and not name.startswith(NOT_ON_SCREEN)]
-        if results := [f"{name} {record[name]:.4g}" for name in headlines if record[name] is not None]:
-            self.say(f"step {step}  " + "  ".join(results))
+        self.show_evaluation(record)
         if self.folder and now - self.last_plot >= SECONDS_BETWEEN_PLOTS:
             self.last_plot = now
-            draw_curves(self.folder)
+            draw_curves(self.folder.path)
+
+    def show_evaluation(self, record: Mapping[str, Any]) -> None:
+        headlines = [name for name in record if name.startswith("eval_") and not name.startswith(NOT_ON_SCREEN)]
+        if results := [f"{name} {record[name]:.4g}" for name in headlines if record[name] is not None]:
+            self.say(f"step {record['step']}  " + "  ".join(results))
 
     def _show_progress(self, record: Mapping[str, Any], now: float) -> None:
         self.step = step = record["step"]
@@ -116,3 +115,44 @@ class Reporter:
                     (now - self.started) / (step - self.first_step) * (self.total - step)
                 )
             self.say(f"step {step}/{self.total or '?'}  " + "  ".join(f"{name} {text}" for name, text in shown.items()))
+
+
+def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(line, default=str) + "\n" for line in lines)
+
+
+def _require_trackers(names: Sequence[str], folder: RunFolder | None) -> None:
+    from accelerate.tracking import get_available_trackers
+
+    installed = [str(name) for name in get_available_trackers()]
+    if isinstance(names, str) or not set(names) <= set(installed):
+        raise UsageError(f"report_to is {names!r}, and must be a tuple of installed trackers: {installed}.")
+    if folder is None:
+        raise UsageError("report_to needs an output_dir.")
+
+
+@contextmanager
+def _open_tracker(name: str, folder: RunFolder) -> Iterator[Log]:
+    """A function that logs a step's values to one of accelerate's trackers, which is finished when the block ends."""
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+
+    # The strategy knows the main rank. Asking accelerate would set up its global state, and a process group.
+    kind: Any = type(name, (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
+    files = folder.path / name if kind.requires_logging_directory else f"to the {name} tracker"
+    plain = {key: each if isinstance(each, int | float | str) else str(each) for key, each in folder.config.items()}
+
+    def log(values: dict[str, Any], step: int) -> None:
+        with writing(files):
+            tracker.log(values, step=step)
+
+    with writing(files):
+        tracker = kind(name, folder.path) if kind.requires_logging_directory else kind(folder.path.resolve().name)
+        tracker.start()
+    try:
+        with writing(files):
+            tracker.store_init_configuration(plain)
+        yield log
+    finally:
+        with writing(files):
+            tracker.finish()

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lean_trainer.data.loader import Batch, Cursor, Loader
-from lean_trainer.errors import UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.report import Reporter
 from lean_trainer.trainer.config import TrainConfig
@@ -33,16 +32,19 @@ class Run:
 
         All ranks must call it, with the same rows. Unless `whole`, a batch holds only this rank's share.
         """
-        loader = Loader(
+        return self.loader(rows, size=size, whole=whole).batches(Cursor(), epochs=1)
+
+    def loader(self, rows: Any, *, size: int | None = None, whole: bool = True, shuffle: bool = False) -> Loader:
+        """It refuses rows that differ between ranks."""
+        return Loader(
             rows,
-            batch_size=size or self.config.batch_size or 1,
+            batch_size=size or self.config.batch_size,
             seed=self.config.seed,
-            shuffle=False,
+            shuffle=shuffle,
             workers=self.config.workers,
             select=None if whole else self.strategy.shard,
-            collect=self.strategy.collect,
+            collect=self.strategy.ranks.collect,
         )
-        return loader.batches(Cursor(), epochs=1)
 
     def say(self, text: str) -> None:
         """Print a message once, whatever the number of ranks, without breaking the progress bar."""
@@ -50,18 +52,19 @@ class Run:
 
     def log_completions(self, lines: Iterable[Mapping[str, Any]], *, step: int) -> None:
         """Append to the run's completions.jsonl. Outside `fit` nothing is written."""
-        self._reporter.append("completions.jsonl", ({"step": step, **line} for line in lines))
+        self._reporter.log_completions({"step": step, **line} for line in lines)
 
 
 class Algorithm(ABC):
     """What a step does. The `Trainer` owns the rest: data order, schedule, logging, checkpoints and signals.
 
     Only `learn` is required. Every method is called on all ranks, in the same order.
+    To take `eval_data`, add `evaluate(rows)`, which returns a dict of metrics, the same on every rank.
     """
 
     run: Run
-    #: Whether the model's dropout is on in training. Turn it off if the loss compares two passes over the same row.
-    dropout = True
+    #: Whether the model's dropout is on in training. None: on for cross-entropy, off for a loss function.
+    dropout: bool | None = None
     #: How many steps one batch usually lasts. The schedule's length is computed from it.
     steps_per_batch = 1
     #: If false, a batch holds only this rank's share of the rows, which saves reading the others.
@@ -96,10 +99,6 @@ class Algorithm(ABC):
     def after_step(self, record: Record) -> Record:
         """Called after the update. Returns the record to log."""
         return record
-
-    def evaluate(self, rows: Any) -> dict[str, float]:
-        """Metrics of held-out rows, the same on every rank."""
-        raise UsageError(f"{type(self).__name__} has no `evaluate` method. Add one, or pass no eval_data.")
 
     @property
     def has_pending(self) -> bool:

@@ -3,36 +3,37 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from lean_trainer.checkpoint.export import require_exportable
+from lean_trainer.checkpoint.run import RunFolder
 from lean_trainer.data.loader import Loader
-from lean_trainer.errors import Interrupted, TrainingError, UsageError
+from lean_trainer.errors import Interrupted, UsageError, masked_settings
 from lean_trainer.learner.learner import DTYPES, Learner, Output, default_objective
-from lean_trainer.models.merging import require_mergeable
 from lean_trainer.models.overrides import module_mode
+from lean_trainer.models.source import model_identity
 from lean_trainer.objectives.base import Collate, Objective
 from lean_trainer.report import Reporter
 from lean_trainer.strategies import SingleDevice, Strategy
-from lean_trainer.strategies.base import OptimizerFactory
+from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, Record, Run
-from lean_trainer.trainer.checkpoints import Checkpoints
 from lean_trainer.trainer.config import TrainConfig
-from lean_trainer.trainer.feed import BatchFeed
 from lean_trainer.trainer.optim import (
-    DEFAULT_LR,
     default_optimizer,
     group_rates,
     learning_rate,
     needs_total,
-    warn_of_unused_settings,
+    refuse_unused_settings,
 )
-from lean_trainer.trainer.signals import StopRequest, catch_signals
-from lean_trainer.trainer.state import TrainerState
+from lean_trainer.trainer.saving import Saver
+from lean_trainer.trainer.signals import catch_signals, exit_as_error
+from lean_trainer.trainer.state import BatchFeed, TrainerState
 from lean_trainer.trainer.supervised import Metrics, Supervised
 
 Callback = Callable[["Trainer", Record], None]
@@ -43,8 +44,6 @@ class Trainer:
 
     `metrics(predictions, rows)` returns a dict. `callback(trainer, record)` runs on every rank after each step.
     """
-
-    dropout = True  # a subclass may turn it off, as an algorithm may
 
     def __init__(
         self,
@@ -67,12 +66,13 @@ class Trainer:
         if not isinstance(algorithm, Algorithm | None):
             raise UsageError(
                 f"`algorithm` must be an instance of an Algorithm subclass, not {algorithm!r}. "
-                "To name the optimizer, set the config's `algorithm`."
+                "To name the optimizer, set the config's `optim`."
             )
         if algorithm is not None and metrics is not None:
             raise UsageError("`metrics` is for supervised learning. Return them from the algorithm's `evaluate`.")
+        masked_settings(vars(config))  # so that no later message shows them
         strategy = strategy or SingleDevice()
-        self.config = config = config.filled(strategy, lr=None if optimizer else DEFAULT_LR)
+        self.config = config = config.filled(strategy, lr=None) if optimizer else config.filled(strategy)
         self.model, self.tokenizer = model, tokenizer
         self.train_data, self.eval_data = train_data, eval_data
         self.callbacks = list(callbacks)
@@ -94,111 +94,86 @@ class Trainer:
             micro_batch_size=config.micro_batch_size,
             activation_checkpointing=config.activation_checkpointing,
             compile=config.compile,
-            dropout=self.dropout and self.algorithm.dropout,
+            dropout=self.algorithm.dropout,
             seed=config.seed,
         )
         self.strategy = self.learner.strategy
         self._group_rates = group_rates(self.learner.optimizer) if optimizer else []
-        if self._has_own_optimizer and self.strategy.is_main:
-            warn_of_unused_settings(config, self.learner.optimizer)
+        if self._has_own_optimizer:
+            refuse_unused_settings(config, self.learner.optimizer)
 
-        self.progress = TrainerState()
-        self.reporter = Reporter(self.strategy, output_dir=config.output_dir, trackers=config.report_to)
-        self._stopping = False
-        self._run = run = Run(config, self.learner, self.progress, self.reporter)
+        self.folder = None
+        if config.output_dir:
+            self.folder = RunFolder(Path(config.output_dir), self.strategy.ranks, buffer_gib=config.save_buffer_gib)
+        self.progress, self._stopping = TrainerState(), False
+        self._reporter = Reporter(self.strategy, self.folder, config.report_to)
+        self._run = run = Run(config, self.learner, self.progress, self._reporter)
         self._supervised.bind(run)
         if algorithm is not None:
             algorithm.bind(run)
-        self._checkpoints = Checkpoints(run, self.algorithm, self.progress, self.export)
-        self.folder = self._checkpoints.folder
+        self._saver = Saver(run, self.folder, self.algorithm, self.progress, self.export)
 
-    @property
-    def metrics(self) -> Metrics | None:
-        return self._supervised.metrics
-
-    @metrics.setter
-    def metrics(self, function: Metrics | None) -> None:
-        self._supervised.metrics = function
-
-    @property
-    def learners(self) -> Mapping[str, Learner]:
-        return self.algorithm.learners
-
+    @exit_as_error()
     def fit(self) -> Record:
         """Train, or resume from the output folder's newest whole checkpoint. Returns the last step's record.
 
         On a signal or an exception, the last finished step is saved first.
         """
-        config, progress = self.config, self.progress
-        loader = self._checked_loader()
-        if config.merge_lora:
-            require_mergeable(self.model, self.strategy.weight_specs)
-        epochs = config.epochs or (None if config.max_steps else 1)
+        progress, epochs = self.progress, self.config.epochs or (None if self.config.max_steps else 1)
+        loader, eval_settings = self._checked_loader(), self._check_evaluation()
         self._total = self._total_steps(loader, epochs)
-        self._settings = self._learning_settings(loader) if self.folder else {}
         self._stopping = progress.stopped = False
+        if self.folder or self.config.merge_lora:
+            require_exportable(self.strategy, tokenizer=self.tokenizer, merge_lora=self.config.merge_lora)
+        settings = self._learning_settings(loader) if self.folder else {}
         with ExitStack() as stack:
             stack.enter_context(self.learner.objective.kernels.reusing_memory())
-            stack.enter_context(self._checkpoints.resumed(self._settings, self._total, epochs))
-            signal = self._run.stop_request = stack.enter_context(catch_signals(announce=self.strategy.is_main))
+            if self.folder:
+                stack.enter_context(self.folder.locked())
+                self._saver.resume(settings, self._total, epochs)
+            self._run.stop_request = stack.enter_context(catch_signals(announce=self.strategy.is_main))
             stack.callback(self.algorithm.close)
-            settings = asdict(config) | self._settings
-            stack.enter_context(self.reporter.running(progress.step, self._total, settings, progress.record))
-            stack.enter_context(module_mode(self.model, training=self.learner.dropout))
-            batches = stack.enter_context(closing(loader.batches(progress.cursor, epochs)))
-            try:
-                if self._loop(BatchFeed(batches, progress.cursor), signal):
+            stack.enter_context(module_mode(self.model, training=self.learner.dropout is not False))
+            batches = BatchFeed(stack.enter_context(closing(loader.batches(progress.cursor, epochs))), progress.cursor)
+            all_settings = self.config.settings() | settings | eval_settings
+            if self._is_complete(batches, all_settings):
+                return self._last_record(all_settings)
+            self._saver.begin(all_settings)
+            with self._reporter.running(progress.step, self._total, progress.record), self._saver.saving_on_error():
+                if self._loop(batches):
                     self._finish()
-                if self.strategy.agree(bool(signal)):
+                if self.strategy.ranks.agree(bool(self._run.stop_request)):
                     raise Interrupted
-            except (Exception, Interrupted) as error:
-                self._checkpoints.save_after(error)
-                raise
         return progress.record
 
-    def _loop(self, batches: BatchFeed, signal: StopRequest) -> bool:
+    def _loop(self, batches: BatchFeed) -> bool:
         """Returns true when the run has reached its end, and false when a signal stopped it early."""
-        config, progress = self.config, self.progress
-        if self.eval_data is not None and config.eval_every and not progress.step:
-            self._record({"step": 0} | self._evaluation())
-        elif _is_due(progress.step, config.eval_every):
-            self._evaluate_if_missing()  # the run that is being resumed may have failed in this evaluation
-        started = time.perf_counter()
-        last = self._is_over(batches)
-        while not last:
-            record = self._step(batches, started)
-            last = self._is_over(batches)
-            reading_seconds = time.perf_counter() - started - record["seconds"]
-            evaluates = self.eval_data is not None and (last or _is_due(progress.step, config.eval_every))
-            self._record(record, evaluate=evaluates)
-            self._checkpoints.poll()
-            stopping = self.strategy.agree(self._stopping or bool(signal))
-            if progress.diverged or (last and progress.non_finite_in_a_row and not progress.updates):
-                raise TrainingError(
-                    f"The loss or gradients were not finite in {progress.non_finite_in_a_row} steps in a row, up to "
-                    f"step {progress.step}. None of them was applied. Look at those rows, the rate and the precision."
-                )
+        config, progress, ranks = self.config, self.progress, self.strategy.ranks
+        self._evaluate_at_start()
+        is_last = self._is_over(batches)
+        while not is_last:
+            record = self._step(batches)
+            is_last = self._is_over(batches)
+            evaluates = self.eval_data is not None and (is_last or self._is_due(config.eval_every))
+            self._log(record, evaluate=evaluates)
+            self._saver.poll()
+            stopping = ranks.agree(self._stopping or bool(self._run.stop_request))
+            progress.require_not_diverged(is_last=is_last)
             if stopping:
-                progress.stopped = self.strategy.agree(self._stopping)
-                return last or progress.stopped
-            if _is_due(progress.step, config.save_every) or (evaluates and config.keep_best):
-                self._checkpoints.save(background=not last)
-            started = time.perf_counter() - reading_seconds  # reading its batch counts toward the next step's time
+                progress.stopped = ranks.agree(self._stopping)
+                return is_last or progress.stopped
+            if self._is_due(config.save_every) or (evaluates and config.keep_best):
+                self._saver.save(background=not is_last)
         return True
 
-    def _is_over(self, batches: BatchFeed) -> bool:
-        if self.progress.stopped or self.progress.step == self.config.max_steps:
-            return True
-        return not self.algorithm.has_pending and batches.is_empty()
-
-    def _step(self, batches: BatchFeed, started: float) -> Record:
-        progress = self.progress
+    def _step(self, batches: BatchFeed) -> Record:
+        progress, started = self.progress, time.perf_counter() - batches.seconds_reading_ahead()
         rate, epoch = self._set_learning_rate(), progress.cursor.epoch
         measures = self.algorithm.learn(batches)
         if not isinstance(measures, dict) or not {"weight", "tokens"} <= measures.keys():
             raise UsageError(f"{type(self.algorithm).__name__}.learn must return forward_backward's result.")
-        self.strategy.agree()  # no rank may update if another has failed
-        with self._checkpoints.updating():
+        self.strategy.ranks.agree()  # no rank may update if another has failed
+        with self._saver.updating():
             result = self.learner.step()
             progress.count(result)
             progress.cursor = batches.cursor
@@ -209,7 +184,7 @@ class Trainer:
             record |= {"skipped_steps": progress.skipped, "seconds": seconds}
             if self.strategy.loss_scale:
                 record["loss_scale"] = self.strategy.loss_scale.value
-            record |= {"tokens_per_second": measures["tokens"] / seconds} | self.reporter.peak_memory()
+            record |= {"tokens_per_second": measures["tokens"] / seconds} | self._reporter.peak_memory()
             progress.record = self.algorithm.after_step(record)
         return progress.record
 
@@ -221,12 +196,12 @@ class Trainer:
             group["lr"] = rate * (own / highest if highest else 1)
         return rate
 
-    def _record(self, record: Record, *, evaluate: bool = False) -> None:
+    def _log(self, record: Record, *, evaluate: bool) -> None:
         try:
             record = record | self._evaluation() if evaluate else record
         finally:  # the step is finished and will be saved, even if its evaluation raises
             self.progress.record = record
-            self.reporter.log(record)
+            self._reporter.log(record)
         metric = (self.config.keep_best or "").partition(":")[2]
         due = self.progress.is_evaluated if metric.startswith("eval_") else record["step"]
         if metric and due and metric not in record:
@@ -234,35 +209,71 @@ class Trainer:
         for callback in self.callbacks:
             callback(self, record)
 
-    def _evaluation(self) -> Record:
-        return {f"eval_{name}": value for name, value in self.evaluate().items()}
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and self.progress.step % every == 0
 
-    def _evaluate_if_missing(self) -> None:
-        """Evaluate a step that has already been logged. The results get a line of their own."""
-        if self.eval_data is not None and not self.progress.is_evaluated:
-            evaluation = self._evaluation()
-            self.progress.record = self.progress.record | evaluation
-            self.reporter.log({"step": self.progress.step} | evaluation)
+    # Stopping
+
+    def stop(self) -> None:
+        """Finish the run after this step, with a last evaluation and the export. One rank's call is enough."""
+        self._stopping = True
+
+    def _is_over(self, batches: BatchFeed) -> bool:
+        if self.progress.stopped or self.progress.step == self.config.max_steps:
+            return True
+        return not self.algorithm.has_pending and batches.is_empty()
 
     def _finish(self) -> None:
         if not self.progress.had_targets:
             raise UsageError(self.algorithm.no_targets_message)
         self._evaluate_if_missing()
         self.algorithm.finish()
-        self._checkpoints.save_last()
-        if self.folder:
-            self.export(self.folder.path / "final")
+        self._saver.finish()
 
-    def stop(self) -> None:
-        """Finish the run after this step, with a last evaluation and the export. One rank's call is enough."""
-        self._stopping = True
+    def _is_complete(self, batches: BatchFeed, settings: Record) -> bool:
+        """Whether an earlier command did all that this one asks for. Then nothing is written."""
+        if self.folder is None or not self.folder.is_complete(self.progress.step, settings):
+            return False
+        return (self.eval_data is None or self.progress.is_evaluated) and self._is_over(batches)
 
+    # Evaluating
+
+    @exit_as_error()
     def evaluate(self, rows: Any = None) -> dict[str, float]:
         """The algorithm's metrics of the rows, by default `eval_data`. Supervised: the mean `loss`, and `metrics`."""
         if rows is None and self.eval_data is None:
             raise UsageError("evaluate() needs rows, or the Trainer's eval_data.")
+        if not hasattr(self.algorithm, "evaluate"):
+            raise UsageError(
+                f"{type(self.algorithm).__name__} has no `evaluate` method. Add one, or pass no eval_data."
+            )
         return self.algorithm.evaluate(self.eval_data if rows is None else rows)
 
+    def _evaluation(self) -> Record:
+        return {f"eval_{name}": value for name, value in self.evaluate().items()}
+
+    def _evaluate_at_start(self) -> None:
+        if self.eval_data is not None and self.config.eval_every and not self.progress.step:
+            self._log({"step": 0} | self._evaluation(), evaluate=False)
+        elif self._is_due(self.config.eval_every):
+            self._evaluate_if_missing()  # the run that is being resumed may have failed in this evaluation
+
+    def _evaluate_if_missing(self) -> None:
+        """Evaluate a step that has already been logged. The results get a line of their own."""
+        if self.eval_data is not None and not self.progress.is_evaluated:
+            evaluation = self._evaluation()
+            self.progress.record = self.progress.record | evaluation
+            self._reporter.log({"step": self.progress.step} | evaluation)
+
+    def _last_record(self, settings: Record) -> Record:
+        """That of a complete run. Given other held-out rows, it shows their results too."""
+        record = self.progress.record
+        if self.folder and self.eval_data is not None and self.folder.scores_otherwise(settings):
+            record = record | self._evaluation()
+            self._reporter.show_evaluation(record)
+        return record
+
+    @exit_as_error()
     def predict(self, rows: Any, *, output: Output = None) -> list[Tensor]:
         """One unpadded entry per row, in order, on every rank.
 
@@ -276,35 +287,33 @@ class Trainer:
         merge = self.config.merge_lora if merge_lora is None else merge_lora
         self.learner.export(path, tokenizer=self.tokenizer, merge_lora=merge, dtype=DTYPES[self.config.export_dtype])
 
+    # Before the first step
+
     def _checked_loader(self) -> Loader:
-        config = self.config
         if self.train_data is None:
             raise UsageError("fit() needs train_data.")
-        assert config.batch_size is not None
-        loader = Loader(
-            self.train_data,
-            batch_size=config.batch_size,
-            seed=config.seed,
-            shuffle=config.shuffle,
-            workers=config.workers,
-            select=None if self.algorithm.reads_whole_batch else self.strategy.shard,
-            collect=self.strategy.collect,
-        )
+        loader = self._run.loader(self.train_data, whole=self.algorithm.reads_whole_batch, shuffle=self.config.shuffle)
         self.algorithm.check(self.train_data, "train_data")
-        if self.eval_data is not None:
-            if type(self).evaluate is Trainer.evaluate and type(self.algorithm).evaluate is Algorithm.evaluate:
-                self.evaluate()  # raises now, and not after the last step
-            self.algorithm.check(self.eval_data, "eval_data")
-            if type(self).evaluate is Trainer.evaluate and not isinstance(self.eval_data, Iterator):
-                self._run.batches(self.eval_data)  # refuses rows that differ between ranks, before any training
-        elif ":eval_" in (config.keep_best or ""):
-            raise UsageError(f"keep_best={config.keep_best!r} needs eval_data.")
         return loader
+
+    def _check_evaluation(self) -> Record:
+        """Refuse now what would fail after the last step. Returns the settings that tell held-out sets apart."""
+        if self.eval_data is None:
+            if ":eval_" in (self.config.keep_best or ""):
+                raise UsageError(f"keep_best={self.config.keep_best!r} needs eval_data.")
+            return {}
+        if not hasattr(self.algorithm, "evaluate"):
+            self.evaluate()
+        self.algorithm.check(self.eval_data, "eval_data")
+        if isinstance(self.eval_data, Iterator):  # it can be read only once
+            return {}
+        loader = self._run.loader(self.eval_data)
+        return {"eval_data_hash": loader.fingerprint()} if self.folder and isinstance(self.eval_data, Sized) else {}
 
     def _total_steps(self, loader: Loader, epochs: int | None) -> int | None:
         total = self.config.max_steps
         if epochs and loader.length:
-            batches = epochs * math.ceil(loader.length / (self.config.batch_size or 1))
+            batches = epochs * math.ceil(loader.length / self.config.batch_size)
             by_epochs = batches * self.algorithm.steps_per_batch
             total = min(total or by_epochs, by_epochs)
         if total is None and needs_total(self.config):
@@ -319,8 +328,8 @@ class Trainer:
             groups = zip(self.learner.optimizer.param_groups, self._group_rates, strict=True)
             settings["optimizer"] = [{key: g[key] for key in kept if key in g} | {"lr": rate} for g, rate in groups]
         settings |= {"train_data": loader.fingerprint(), "trainable_tensors": self._trainable_tensors}
+        if corpus := loader.corpus_fingerprint():
+            settings["train_corpus"] = corpus
+        if identity := self.strategy.ranks.on_main(partial(model_identity, self.model)):
+            settings["starting_model"] = identity
         return settings | self.algorithm.learning_settings()
-
-
-def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0

@@ -1,15 +1,16 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop at the end of the step."""
+"""Stopping: SIGTERM and Ctrl-C become a request to save at the end of the step, and `exit()` becomes an error."""
 
 import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from lean_trainer.errors import Interrupted
+from lean_trainer.errors import Interrupted, TrainingError
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # One Ctrl-C can arrive twice: from the terminal, and passed on by a launcher.
@@ -80,3 +81,19 @@ def exit_on_signals() -> None:
 
     for number in SIGNALS:
         signal.signal(number, handle)
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """An `exit()` in the user's code would lose the finished steps, and could pass for success."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except SystemExit as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        caller = [frame for frame in frames if "_sitebuiltins" not in frame.filename][-1]  # where `exit` is defined
+        raise TrainingError(
+            f"{caller.name} called exit({'' if error.code is None else repr(error.code)}), at {caller.filename}:"
+            f"{caller.lineno}. To finish a run early, call trainer.stop() in a callback."
+        ) from error

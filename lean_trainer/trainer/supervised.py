@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lean_trainer.data.files.rows import row_name
 from lean_trainer.data.loader import Batch
-from lean_trainer.data.origins import row_name
 from lean_trainer.errors import UsageError
 from lean_trainer.learner.learner import Output
 from lean_trainer.learner.passes import balanced_share

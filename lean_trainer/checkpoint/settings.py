@@ -1,0 +1,49 @@
+"""What has changed since a run was stored. All that is known of earlier releases' settings is here."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lean_trainer.errors import MASK, masked_settings
+
+Settings = dict[str, Any]
+
+RENAMED = {"algorithm": "optim"}
+# Settings that name files, by the setting that holds a hash of what is in them. Moving a file changes nothing.
+BY_CONTENT = {
+    "starting_model": ("model", "revision"),
+    "train_data": ("data",),
+    "eval_data_hash": ("eval_data", "eval_rows"),
+    "chat_template_hash": ("chat_template",),
+    "user_code": ("reward", "environment", "tool", "agent"),
+}
+# After a change in one of these, evaluation results can't be compared with earlier ones.
+SCORING = {"eval_data_hash", "eval_data", "eval_rows", "eval_samples", "pass_reward", "beta", "max_new_tokens"}
+SCORING |= {"rewards", "reward_weights", "reward_model", "user_code"}
+EXPLANATIONS = {
+    "train_data": "train_data is compared as tokens, so it can differ though the files are the same: with another "
+    "tokenizer or chat template, or a version of lean_trainer that prepares these rows differently.",
+    "train_corpus": "The files that train_data is streamed from have changed.",
+    "starting_model": "The files that the model is loaded from have changed. Going on uses the checkpoint's weights.",
+}
+
+
+def as_stored(settings: Mapping[str, Any]) -> Settings:
+    """The settings as JSON values, under today's names and with secrets masked."""
+    plain = json.loads(json.dumps(settings, default=str))
+    return masked_settings({RENAMED.get(name, name): value for name, value in plain.items()})
+
+
+def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
+    """A phrase for each setting that differs. One that only one side has, as after an upgrade, is no change."""
+    before, now = as_stored(stored), as_stored(current)
+    names = [name for name in now if name in before and MASK not in (before[name], now[name])]
+    same = {name for name in names if before[name] == now[name]}
+    same |= {path for content in same & BY_CONTENT.keys() for path in BY_CONTENT[content]}
+    return {name: _phrase(name, before[name], now[name]) for name in names if name not in same}
+
+
+def _phrase(name: str, before: Any, now: Any) -> str:
+    if name in BY_CONTENT and isinstance(before, dict) and isinstance(now, dict):  # hashes, by file or function
+        return f"{name} differs in {', '.join(key for key in before | now if before.get(key) != now.get(key))}"
+    return f"{name} was {before!r}, now {now!r}"
