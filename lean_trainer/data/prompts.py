@@ -1,5 +1,6 @@
 """Rows for reinforcement learning: a prompt to sample from, and an answer for the rewards."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,8 +38,24 @@ def prompt_rows(rows: Any, tokenizer: Any = None, *, instruction: str = "") -> A
         return map_stream(rows, convert)
     if isinstance(rows, datasets.Dataset) and len(rows):
         state = None if tokenizer is None else tokenizer_state(tokenizer)
-        return cached_rows(["prompts", hash_contents(rows), state, instruction], convert_all)[0]
+        return cached_rows(
+            ["prompts", hash_contents(rows), state, instruction], convert_all, retype=_with_compact_json
+        )[0]
     return list(convert_all())
+
+
+def _with_compact_json(features: Any) -> Any:
+    """Checkpoints hold a hash of these columns' bytes, so their JSON must keep the form that `datasets` writes."""
+    from lean_trainer.data.files.cache import ExactJson
+
+    class CompactJson(ExactJson):
+        def encode_example(self, value: Any) -> str | None:
+            return None if value is None else json.dumps(value, separators=(",", ":"), default=str).replace("/", "\\/")
+
+    for name, feature in features.items():
+        if name == "prompt" or isinstance(feature, ExactJson):
+            features[name] = CompactJson()
+    return features
 
 
 def prompt_row(row: Row, renderer: Renderer | None, instruction: str) -> dict[str, Any]:

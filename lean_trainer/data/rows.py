@@ -3,6 +3,7 @@
 A key that nothing reads is named in the summary.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -158,7 +159,7 @@ def way_to_ignore(column: str) -> str:
 
 def columns_of(row: Any) -> dict[str, Any]:
     """The row under names that ignore case."""
-    if not isinstance(row, Mapping):
+    if not isinstance(row, (dict, Mapping)):  # the test for a dict is much faster
         raise UsageError(f"A row must be a dict of columns, not a {type(row).__name__}.")
     columns: dict[str, Any] = {}
     for name, value in row.items():
@@ -167,6 +168,7 @@ def columns_of(row: Any) -> dict[str, Any]:
     return columns
 
 
+@functools.lru_cache(maxsize=1024, typed=True)  # it is called for each key of each row
 def fold(name: Any) -> str:
     return str(name).strip().lower()
 

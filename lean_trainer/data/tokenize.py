@@ -4,20 +4,27 @@ Each function takes two limits. `max_length` asks for longer rows to be cut, and
 is the most that the model takes, and a row that is still longer is left out whole.
 """
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lean_trainer.data.chat.messages import as_text
+import numpy as np
+
+from lean_trainer.data.chat.messages import as_text, parse_json
 from lean_trainer.data.chat.renderer import added_tokens, end_token, text_ending
 from lean_trainer.data.chat.shapes import read_preference, read_shape, refuse_preference
 from lean_trainer.data.chat.targets import Labelled, TargetEncoder, note_inner_eos
 from lean_trainer.data.encoding import Encoded, Example, Tokenized, encode_rows, readable_again
-from lean_trainer.data.pretokenized import may_be_packed, read_pair_tokens, read_preference_tokens, read_tokens
-from lean_trainer.data.rows import SIDES, BadRow, Row, UnwantedRow, way_to_ignore
+from lean_trainer.data.files.rows import iter_rows
+from lean_trainer.data.rows import MAX_ROW_CHARACTERS, SIDES, BadRow, Row, UnwantedRow, fold, way_to_ignore
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models.outputs import IGNORE
+from lean_trainer.objectives.rows import MASKS, PER_TOKEN, document_starts, without_padding
+
+Columns = dict[str, np.ndarray]
+UNLABELLED = ("input_ids", "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -31,16 +38,20 @@ class Limits:
 
     def fit(self, examples: list[Example]) -> Encoded:
         """The examples cut to `max_length`, without those that it leaves with no target."""
-        if not any(map(_has_target, examples)):
-            raise BadRow("it has no target")
-        if was_cut := self.cuts(*(example["input_ids"] for example in examples)):
-            examples = [{name: values[: self.max_length] for name, values in each.items()} for each in examples]
-            if not (examples := list(filter(_has_target, examples))):
-                raise UnwantedRow(f"no target lies within the first {self.max_length} tokens (--max-length)")
+        kept, was_cut = [], False
         for example in examples:
+            if not _has_target(example):
+                raise BadRow("it has no target")
+            if self.max_length and len(example["labels"]) > self.max_length:
+                example, was_cut = {name: values[: self.max_length] for name, values in example.items()}, True
+                if not _has_target(example):
+                    continue
             positions = example.get("position_ids")  # they start again with each document of a packed row
-            self.require_room(max(positions) + 1 if positions else len(example["input_ids"]))
-        return examples, was_cut
+            self.require_room(max(positions) + 1 if positions else len(example["labels"]))
+            kept.append(example)
+        if not kept:
+            raise UnwantedRow(f"no target lies within the first {self.max_length} tokens (--max-length)")
+        return kept, was_cut
 
     def cuts(self, *sequences: list[int]) -> bool:
         return self.max_length is not None and max(map(len, sequences)) > self.max_length
@@ -64,14 +75,14 @@ def tokenize_rows(
     """
     limits, encoder = Limits(max_length, model_length), TargetEncoder(tokenizer, template_arguments)
     rows, vocabulary = readable_again(rows), len(tokenizer)
-    names = ["input_ids", "labels", "position_ids"] if may_be_packed(rows) else ["input_ids", "labels"]
+    names = ["input_ids", "labels", "position_ids"] if _may_be_packed(rows) else ["input_ids", "labels"]
 
     def encode(row: Row) -> Encoded:
-        tokens = read_tokens(row, vocabulary) if row.find("input_ids") else None
+        tokens = _read_tokens(row, vocabulary) if row.find("input_ids") else None
         _require_example(row)
         if tokens:
             return limits.fit([tokens])
-        if row.take("continues") and row.find("text"):
+        if "continues" in row.columns and row.take("continues") and row.find("text"):
             labelled = [encoder.encode_piece(as_text(row.take("text")))]
         else:
             labelled = encoder.encode(read_shape(row, needs_reply=True), row)
@@ -125,7 +136,7 @@ def tokenize_pairs(
 
     def encode(row: Row) -> Encoded:
         _require_example(row)
-        ids, labels = read_pair_tokens(row, vocabulary) if row.find("input_ids") else tokenize(row)
+        ids, labels = _read_pair_tokens(row, vocabulary) if row.find("input_ids") else tokenize(row)
         source, target = cut_source(ids), labels[:max_length]
         limits.require_room(max(len(source), len(target)))
         example: Example = {"input_ids": source, "attention_mask": [1] * len(source), "labels": target}
@@ -179,7 +190,7 @@ class PreferenceEncoder:
         if row.find("margin"):
             raise UsageError(f"It has a `margin`, which the loss would ignore. {way_to_ignore('margin')}")
         has_tokens = row.find("chosen_input_ids", "rejected_input_ids")
-        sides = read_preference_tokens(row, self._vocabulary) if has_tokens else self._encode_sides(row)
+        sides = _read_preference_tokens(row, self._vocabulary) if has_tokens else self._encode_sides(row)
         (chosen, _), (rejected, _) = sides
         if chosen == rejected:
             raise BadRow("the chosen and rejected sides are the same")
@@ -232,3 +243,95 @@ def show_row(row: Mapping[str, Any], tokenizer: Any) -> str:
     runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE)
     texts = ((is_target, decode(token for token, _ in run)) for is_target, run in runs)
     return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
+
+
+# Rows that already have `input_ids` are brought to the columns that tokenised text has.
+
+
+def _read_tokens(row: Row, vocabulary: int) -> dict[str, list[int]]:
+    """A decoder's `input_ids` without padding, `labels` with the masks applied, and `position_ids`."""
+    return _labelled(_pop(row, *PER_TOKEN, "seq_lengths"), vocabulary)
+
+
+def _read_pair_tokens(row: Row, vocabulary: int) -> tuple[list[int], list[int]]:
+    """An encoder-decoder's `input_ids` and `labels`, without padding."""
+    if (labels := _pop(row, "labels").get("labels")) is None:
+        raise UsageError("It has `input_ids` and no `labels`. An encoder-decoder needs the target's tokens too.")
+    if not len(targets := np.flatnonzero(labels != IGNORE)):
+        raise BadRow("`labels` has no target")
+    _require_known(labels[targets], vocabulary)
+    return _labelled(_pop(row, *UNLABELLED), vocabulary)["input_ids"], labels[: targets[-1] + 1].tolist()
+
+
+def _read_preference_tokens(row: Row, vocabulary: int) -> list[tuple[list[int], list[int]]]:
+    """Each side's ids and labels. A side with no labels or mask is the reply to `prompt_input_ids`."""
+    prompt, sides = _pop(row, *UNLABELLED, prefix="prompt_"), []
+    for side in SIDES:
+        given = _pop(row, *UNLABELLED, "labels", *MASKS, prefix=f"{side}_")
+        if "input_ids" not in given:
+            raise BadRow(f"the {side} side is missing")
+        if given.keys().isdisjoint(("labels", *MASKS)):
+            if "input_ids" not in prompt:
+                raise UsageError(f"It needs `{side}_labels` or `prompt_input_ids`, to tell the reply from the prompt.")
+            start, reply = without_padding(prompt)["input_ids"], without_padding(given)["input_ids"]
+            given = {"input_ids": np.append(start, reply), "labels": np.append(np.full_like(start, IGNORE), reply)}
+        columns = _labelled(given, vocabulary)
+        sides.append((columns["input_ids"], columns["labels"]))
+    return sides
+
+
+def _pop(row: Row, *names: str, prefix: str = "") -> Columns:
+    return {name: _integers(row.pop(prefix + name), prefix + name) for name in names if row.find(prefix + name)}
+
+
+def _integers(value: Any, name: str) -> np.ndarray:
+    value = parse_json(value, f"`{name}`")
+    if isinstance(value, list) and len(value) > MAX_ROW_CHARACTERS:
+        raise UsageError(f"It has more than {MAX_ROW_CHARACTERS:,} tokens. Split or remove it.")
+    with contextlib.suppress(ValueError):  # lists of uneven shapes
+        array = np.asarray(value)
+        if array.ndim == 1 and array.dtype.kind in "iubf" and (array % 1 == 0).all():
+            return array.astype(np.int64)
+    raise UsageError(f"Its `{name}` must be a flat list of integers.")
+
+
+def _labelled(given: Columns, vocabulary: int) -> dict[str, list[int]]:
+    columns = without_padding(given)
+    ids, labels = columns["input_ids"], columns.get("labels", columns["input_ids"]).copy()
+    if not len(ids):
+        raise BadRow("`input_ids` is empty")
+    for name in columns.keys() & MASKS:
+        if columns[name] is None or not np.isin(columns[name], (0, 1)).all():
+            raise UsageError(f"Its `{name}` must have a 0 or a 1 for each of its input_ids.")
+        labels[columns[name] == 0] = IGNORE
+    _require_known(np.concatenate([ids, labels[labels != IGNORE]]), vocabulary)
+    starts = document_starts(columns)
+    labels[starts] = IGNORE  # nothing predicts a document's first token
+    positions = np.arange(len(ids)) - np.repeat(starts, np.diff([*starts, len(ids)]))
+    return {"input_ids": ids.tolist(), "labels": labels.tolist(), "position_ids": positions.tolist()}
+
+
+def _require_known(ids: np.ndarray, vocabulary: int) -> None:
+    if len(unknown := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise UsageError(
+            f"It has the token id {unknown[0]}, and the tokenizer has {vocabulary} tokens. "
+            "Use the model whose tokenizer made these rows."
+        )
+
+
+def _may_be_packed(rows: Any) -> bool:
+    """Whether some row may hold several documents, so that the result needs a `position_ids` column."""
+    names = getattr(rows, "column_names", None)
+    if names is not None and "input_ids" not in map(fold, names):
+        return False
+    return any(_row_may_be_packed(Row(values)) for values in iter_rows(rows) if isinstance(values, Mapping))
+
+
+def _row_may_be_packed(row: Row) -> bool:
+    if not row.find("input_ids"):
+        return False
+    try:
+        numbers_documents = any((mask > 1).any() for mask in _pop(row, "attention_mask").values())
+    except UsageError:  # it is raised again, with the row's number, when the row is read
+        return False
+    return numbers_documents or bool(row.find("position_ids", "seq_lengths"))

@@ -117,4 +117,6 @@ def prepare_prompts(
         others = (row for number, row in enumerate(iter_rows(rows)) if number not in left_out)
         rows = rows.select(summary.row_numbers(), keep_in_memory=True) if is_arrow(rows) else others
     return Tokenized(prompt_rows(rows, tokenizer, instruction=instruction), summary)
+
+
 fitting_prompts = lambda rows, p, most: prepare_prompts(rows, p.tokenizer, p.model_config, p.config, max_prompt_tokens=most, template_arguments=p.template_arguments, tools=p.tools)  # fmt: skip  # noqa  # MOVED

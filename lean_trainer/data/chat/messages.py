@@ -60,7 +60,9 @@ def turns_in_text(value: Any) -> Any:
     if isinstance(value, str) and TURNS_AS_JSON.match(value):
         with contextlib.suppress(BadRow):
             turns = parse_json(value, "the messages")
-            if all(isinstance(turn, dict) and fold(turn.get("role") or turn.get("from")) in ROLES for turn in turns):
+            if all(
+                isinstance(turn, dict) and fold(str(turn.get("role") or turn.get("from"))) in ROLES for turn in turns
+            ):
                 return turns
     return value
 
@@ -86,6 +88,8 @@ def read_messages(row: Row, turns: Any) -> list[Message]:
 
 def _read_turn(row: Row, turn: dict[str, Any]) -> Message:
     """Keys that aren't read here stay on the message, for the template."""
+    if len(turn) == 2 and turn.get("role") in ("user", "assistant") and isinstance(turn.get("content"), str):
+        return {"role": turn["role"], "content": turn["content"]}  # most turns, in a fraction of the time
     speaker = as_text(_pop(turn, ROLE_KEYS)).strip().lower()
     if speaker not in ROLES:
         raise BadRow(f"a turn has the unknown role {speaker!r:.30}" if speaker else "a turn has no role")

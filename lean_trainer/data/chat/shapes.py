@@ -100,13 +100,17 @@ def _read_prompt(row: Row) -> list[Message]:
         raise BadRow("the instruction is missing (to use the input alone, pass --columns prompt=input)")
     if not text.strip():
         raise BadRow("the prompt is empty")
-    if column == "instruction":  # what an instruction is about comes after it
-        pieces = [text, *_texts(row, PASSAGE_COLUMNS), *_texts(row, ("question", "query", "problem"), unless_in=text)]
-        pieces += _texts(row, ("input",))
-    else:  # a passage comes before its question. An input that isn't text is for the rewards, like a program's tests
-        details = _texts(row, ("input",), unless_in=text) if isinstance(row.columns.get("input"), str) else []
-        pieces = [*_texts(row, PASSAGE_COLUMNS, unless_in=text), text, *details]
-    return [*messages, {"role": "user", "content": "\n\n".join(pieces)}]
+    return [*messages, {"role": "user", "content": _with_details(row, text, is_instruction=column == "instruction")}]
+
+
+def _with_details(row: Row, text: str, *, is_instruction: bool) -> str:
+    """A prompt's text, with the other columns that it is about."""
+    if is_instruction:  # they come after an instruction, as in Alpaca
+        questions = _texts(row, ("question", "query", "problem"), unless_in=text)
+        return "\n\n".join([text, *_texts(row, PASSAGE_COLUMNS), *questions, *_texts(row, ("input",))])
+    if isinstance(row.columns.get("input"), str):  # any other input is for the rewards, like a program's tests
+        text = "\n\n".join([text, *_texts(row, ("input",), unless_in=text)])
+    return "\n\n".join([*_texts(row, PASSAGE_COLUMNS, unless_in=text), text]) if row.find(*PASSAGE_COLUMNS) else text
 
 
 def _texts(row: Row, names: tuple[str, ...], *, unless_in: str = "") -> list[str]:

@@ -39,17 +39,22 @@ class TargetEncoder:
         turns = [index for index, message in enumerate(chat.messages) if _is_learned(message)]
         if not turns:
             raise BadRow("there is no assistant's reply to learn")
-        if all(message["role"] == "assistant" for message in chat.messages):
+        if chat.messages[0]["role"] == "assistant" and all(turn["role"] == "assistant" for turn in chat.messages):
             raise BadRow("the reply has no prompt")
         if any(message["role"] == "assistant" and not _has_reply(message) for message in chat.messages):
             row.notes.add("an assistant's turn is empty, and is not learned")
         if not (is_plain := chat.is_plain):
             chat = self._without_unused(chat, row)
-        if chat.is_pair and (not self._template.exists or self._renderer.is_rendered(chat.messages[:-1])):
+        if chat.is_pair and not self._template.exists:
             return [self._encode_pair(chat, row)]
-        chat, control = self._template.adapted(chat), self._renderer.control
-        is_clean = is_plain and not any(control.is_in(message["content"]) for message in chat.messages)
-        if hidden := None if is_clean else control.hide(chat):
+        self._template.require()
+        control, hidden = self._renderer.control, None
+        if not is_plain or any(control.is_in(message["content"]) for message in chat.messages):
+            if chat.is_pair and self._renderer.is_rendered(chat.messages[:-1]):
+                return [self._encode_pair(chat, row)]
+            chat = self._template.adapted(chat)
+            hidden = control.hide(chat)
+        if hidden:
             row.notes.add("a message holds a control token's text, which is kept as ordinary text")
             chat = hidden
         # The quick rendering is trusted only where it fits the layout, which comes from `apply_chat_template` itself.

@@ -12,6 +12,7 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
+from jinja2.runtime import Context
 
 from lean_trainer.data.chat.messages import Chat, Message, with_arguments
 from lean_trainer.data.rows import BadRow
@@ -67,7 +68,7 @@ class ChatTemplate:
         """A plain chat's text, in a third of the time that `render` takes. None if the template refuses it."""
         template, variables = self._compiled
         messages = [_as_parts(message) for message in messages] if self._wants_parts else messages
-        context = template.new_context(variables | {"messages": messages}, shared=True)
+        context = Context(template.environment, variables | {"messages": messages}, template.name, template.blocks)
         try:
             return "".join(template.root_render_func(context))
         except TEMPLATE_ERRORS:
