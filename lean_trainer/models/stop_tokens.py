@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -13,8 +14,8 @@ def stop_token_ids(tokenizer: Any, model_eos: int | Sequence[int] | None = None)
     own = [] if model_eos is None else [model_eos] if isinstance(model_eos, int) else list(model_eos)
     eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     ending = _end_of_turn(tokenizer)
-    # Some templates close the reply, and then the turn with EOS. Training teaches both, so EOS is enough.
-    taught = [eos] if eos in ending else [eos, *ending[:1]]
+    # Some templates close the reply, and then the turn with a stop token. Training teaches both, so that one is enough.
+    taught = [eos, *ending[:1]] if {eos, *own}.isdisjoint(ending) else [eos]
     return own + [token for token in taught if token is not None and token not in own]
 
 
@@ -41,8 +42,11 @@ def _end_of_turn(tokenizer: Any) -> list[int]:
 def _text_after_reply(tokenizer: Any, roles: list[str]) -> str:
     from jinja2 import TemplateError
 
-    chat = [{"role": role, "content": REPLY if role == "assistant" else "Hello"} for role in roles]
-    try:
-        return tokenizer.apply_chat_template(chat, tokenize=False).partition(REPLY)[2].strip()
-    except (TemplateError, TypeError, ValueError):  # the template needs more than a plain chat
-        return ""
+    texts = [REPLY if role == "assistant" else "Hello" for role in roles]
+    as_parts = [[{"type": "text", "text": text}] for text in texts]  # which the templates of vision models need
+    for contents in (texts, as_parts):
+        chat = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
+        with suppress(TemplateError, TypeError, ValueError):  # the template needs more than a plain chat
+            if REPLY in (text := tokenizer.apply_chat_template(chat, tokenize=False)):
+                return text.partition(REPLY)[2].strip()
+    return ""

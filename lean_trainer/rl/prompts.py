@@ -37,7 +37,7 @@ class Prompts:
     ) -> None:
         self.tokenizer, self.config, self.tools = tokenizer, config, tools
         self.template_arguments = dict(template_arguments or {})
-        self.padded_columns, self.model_config = frozenset[str](), model_config  # MOVED
+        self.padded_columns: frozenset[str] = frozenset()  # MOVED
         text_config = model_config.get_text_config()
         self._positions, self._vocabulary = max_positions(text_config), text_config.vocab_size
         if (config.max_episode_tokens or 0) > (self._positions or float("inf")):
@@ -117,6 +117,3 @@ def prepare_prompts(
         others = (row for number, row in enumerate(iter_rows(rows)) if number not in left_out)
         rows = rows.select(summary.row_numbers(), keep_in_memory=True) if is_arrow(rows) else others
     return Tokenized(prompt_rows(rows, tokenizer, instruction=instruction), summary)
-
-
-fitting_prompts = lambda rows, p, most: prepare_prompts(rows, p.tokenizer, p.model_config, p.config, max_prompt_tokens=most, template_arguments=p.template_arguments, tools=p.tools)  # fmt: skip  # noqa  # MOVED

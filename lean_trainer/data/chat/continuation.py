@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from typing import Any
 
 from lean_trainer.data.chat.messages import Chat, Message, with_arguments, with_text_content
@@ -29,7 +28,7 @@ class ChatContinuation:
         if not tokenizer.is_fast:
             raise UsageError(f"Several turns need a fast tokenizer, which {type(tokenizer).__name__} is not.")
         self._tokenizer, self._stop_ids, self._stop_strings = tokenizer, set(stop_ids), stop_strings
-        self._renderer, self._markup = renderer_of(tokenizer), set(tokenizer.added_tokens_decoder)
+        self._renderer, self._markup = renderer_of(tokenizer), {*tokenizer.added_tokens_decoder, *stop_ids}
         self._template = self._renderer.template
         self._template.require()
         self._needs_call = cache(self._is_shown_only_after_a_call)
@@ -51,11 +50,14 @@ class ChatContinuation:
         stop = next((index + 1 for index, token in enumerate(ids) if token in self._stop_ids), 0)
         if stop and ending.startswith(self._tokenizer.decode(ids[:stop]).strip()):
             return stop
+        visible = (token for token in ids if self._tokenizer.decode([token]).strip())
+        first, second = next(visible, -1), next(visible, -1)
+        if first not in self._markup:
+            return 0
         # gpt-oss ends an earlier reply with another token than the last, and a role's token follows that. GLM has no
         # ending: its stop tokens are the roles' own, and must stay unless the model has just sampled that very one.
-        first_two = list(islice((token for token in ids if self._tokenizer.decode([token]).strip()), 2))
-        is_ending = ending and len(first_two) == 2 and self._markup.issuperset(first_two)
-        return ids.index(first_two[0]) + 1 if is_ending or first_two[:1] == [sampled] else 0
+        is_ending = ending and (second in self._markup or ending.startswith(self._tokenizer.decode([first])))
+        return ids.index(first) + 1 if is_ending or first == sampled else 0
 
     def _already_written(self, reply: Sequence[int], ids: list[int]) -> int:
         """How many of the ids spell a stop string that the reply ends with, as when a template ends turns in text."""
