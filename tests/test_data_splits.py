@@ -11,9 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lean_trainer import UsageError
-from lean_trainer.data import read_rows, text_blocks, tokenize_rows
+from lean_trainer.data import load_splits, read_rows, text_blocks, tokenize_rows
 from lean_trainer.data.files.rows import row_name
-from lean_trainer.data.files.splits import load_splits
 from lean_trainer.data.loader import Cursor, Loader, read_batch
 
 quick = settings(
@@ -96,6 +95,17 @@ def test_a_row_keeps_its_name_when_others_are_left_out_or_filtered():
 def test_origins_are_no_part_of_the_fingerprint():
     train, _ = load_splits(texts("a.jsonl", 30), prepare=tokenized, eval_data=texts("b.jsonl", 3))
     assert loader(train).fingerprint() == loader(tokenized(read_rows("a.jsonl")).rows).fingerprint()
+
+
+def test_rows_that_prepare_selects_keep_their_values_and_their_fingerprint():
+    rows = [{"prompt": f"q{n}", "extra": {"x": 0.3, "y": None, "z": "42"}} for n in range(4)]
+
+    def select(rows):
+        return rows.select([0, 3], keep_in_memory=True)
+
+    train, _ = load_splits(write("a.jsonl", rows), prepare=select)
+    assert served(train) == [rows[0], rows[3]]
+    assert loader(train).fingerprint() == loader(select(read_rows("a.jsonl"))).fingerprint()
 
 
 def test_rows_that_share_an_instruction_are_compared_whole():

@@ -15,6 +15,7 @@ from lean_trainer.cli.command import run
 from lean_trainer.data import read_rows, text_blocks
 
 CODE = "import math\n\n\ndef area(r):\n    if r < 0:\n        raise ValueError(r)\n\n    return math.pi * r**2\n"
+PRETRAIN = pytest.param("pretrain_gpt2 --max-length 4", marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,7 @@ def test_a_text_file_is_trained_on_as_it_is(streaming):
     assert tokenizer().decode(next(iter(blocks))["input_ids"]) == text + "<eos>"
 
 
+@pytest.mark.slow
 def test_sft_learns_a_text_file_with_its_line_breaks(splits):
     Path("code.txt").write_text(text := "".join(CODE.replace("area", f"area{n}") for n in range(40)))
     write("test.jsonl", pairs([0]))
@@ -90,6 +92,7 @@ def test_all_of_eval_data_is_evaluated(splits):
     assert len(splits("sft --data train.jsonl --eval-data test.jsonl")[1]) == 100
 
 
+@pytest.mark.slow
 def test_eval_rows_are_spread_over_eval_data(splits):
     write("train.jsonl", pairs(range(10)))
     write("test.jsonl", pairs(range(100, 200)))
@@ -97,14 +100,14 @@ def test_eval_rows_are_spread_over_eval_data(splits):
     assert [text[: len("user: q10")] for text in held_out] == [f"user: q{n}" for n in range(10, 20)]
 
 
-@pytest.mark.parametrize("recipe", ["sft", "pretrain_gpt2 --max-length 4"])
+@pytest.mark.parametrize("recipe", ["sft", PRETRAIN])
 def test_held_out_rows_are_spread_over_a_sorted_file(splits, recipe):
     write("a.jsonl", [{"text": f"{topic} {n:02d}"} for topic in "ABCDEFGHIJ" for n in range(20)])
     for texts in splits(f"{recipe} --data a.jsonl"):
         assert {text[0] for text in documents(texts)} == set("ABCDEFGHIJ")
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+@pytest.mark.parametrize("recipe", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
 def test_a_question_that_comes_twice_is_held_out_with_both_answers(splits, recipe):
     replies = [{"completion": a} if recipe == "sft" else {"chosen": a, "rejected": "no"} for a in ("one", "two")]
     write("a.jsonl", [{"prompt": f"q{n}"} | reply for reply in replies for n in range(50)])
@@ -113,7 +116,7 @@ def test_a_question_that_comes_twice_is_held_out_with_both_answers(splits, recip
     assert (len(train), len(held_out)) == (90, 10)
 
 
-@pytest.mark.parametrize("recipe", ["sft", "pretrain_gpt2 --max-length 4"])
+@pytest.mark.parametrize("recipe", ["sft", PRETRAIN])
 def test_eval_data_that_a_glob_matches_too_is_not_trained_on(splits, recipe):
     write("data/train.jsonl", [{"text": f"{n:03d}"} for n in range(30)])
     write("data/test.jsonl", [{"text": f"{n:03d}"} for n in range(29, 40)])
@@ -121,6 +124,7 @@ def test_eval_data_that_a_glob_matches_too_is_not_trained_on(splits, recipe):
     assert (train, held_out) == ({f"{n:03d}" for n in range(29)}, {f"{n:03d}" for n in range(29, 40)})
 
 
+@pytest.mark.slow
 def test_the_same_data_under_both_flags_is_trained_on_and_evaluated(splits):
     write("a.jsonl", pairs(range(70)))
     train, held_out = splits("sft --data a.jsonl --eval-data ./a.jsonl")
@@ -128,12 +132,14 @@ def test_the_same_data_under_both_flags_is_trained_on_and_evaluated(splits):
     assert len(train) == 70
 
 
+@pytest.mark.slow
 def test_the_built_in_pretraining_task_trains_on_no_held_out_sentence(splits):
     train, held_out = map(documents, splits("pretrain_gpt2"))
     assert len(held_out) > 50
     assert not train & held_out
 
 
+@pytest.mark.slow
 def test_a_rerun_notices_that_most_of_a_streamed_corpus_has_changed():
     command = "pretrain_gpt2 --data a.jsonl --eval-rows 0 --max-length 4 --batch-size 2 --max-steps 1 --output-dir out"
     write("a.jsonl", [{"text": f"old {n}"} for n in range(1000)])
