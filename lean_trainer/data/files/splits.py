@@ -1,6 +1,7 @@
 """`load_splits`: how every recipe gets its training and held-out rows."""
 
 import math
+import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,7 @@ Sources = str | Sequence[str]
 Say = Callable[[str], None]
 HELD_OUT_ROWS = 64
 MOST_LEFT_OUT = 0.05
+SHARED_BY_DESIGN = 0.9  # if more rows than this have a held-out prompt, the task has a few prompts with many replies
 ADDED_TOKENS = 8  # room beside a piece of text for those that a tokenizer adds, such as BOS
 
 
@@ -45,7 +47,7 @@ def load_splits(
     `eval_data` or 64 of `data`, unless `eval_rows` says how many. A text file is read in pieces that fit `max_length`,
     or `by_line`.
     """
-    names = [data] if isinstance(data, str) else list(data or ())
+    names = [data] if isinstance(data, str | os.PathLike) else list(data or ())
     _check_weights(weights, len(names))
     say: Say = (lambda line: None) if quiet else (lambda line: print(printable(line)))
     piece_bytes = None if by_line else min(max((max_length or PIECE_BYTES) - ADDED_TOKENS, 8), PIECE_BYTES)
@@ -160,12 +162,14 @@ def _evaluated(table: Any, most: int | None, sources: np.ndarray, say: Say) -> A
 def _overlap(parts: list[Part], eval_parts: list[Part], say: Say) -> np.ndarray:
     """A mask of the training rows that are held out too, or that ask what a held-out row asks."""
     count = sum(len(part.rows) for part in parts)
-    for whole_rows in (False, True):  # if the two have all their prompts in common, that is how the task is made
-        keys, eval_keys = np.split(question_keys([*parts, *eval_parts], whole_rows=whole_rows), [count])
-        if not (overlap := np.isin(keys, eval_keys)).all():
-            if overlap.any():
-                say(f"  {overlap.sum():,} rows of --data repeat a held-out row or its question, and are not trained on")
-            return overlap
+    keys, eval_keys = np.split(question_keys([*parts, *eval_parts]), [count])
+    if np.isin(keys, eval_keys).mean() > SHARED_BY_DESIGN:
+        say("  --eval-data has nearly all the prompts of --data, so only whole rows are compared")
+        keys, eval_keys = np.split(question_keys([*parts, *eval_parts], whole_rows=True), [count])
+    if not (overlap := np.isin(keys, eval_keys)).all():
+        if overlap.any():
+            say(f"  {overlap.sum():,} rows of --data repeat a held-out row or its question, and are not trained on")
+        return overlap
     if not np.isin(eval_keys, keys).all():
         raise UsageError("Every row of --data is in --eval-data too, which leaves none to train on.")
     say("  --data and --eval-data are the same rows, so these are trained on")
