@@ -51,7 +51,7 @@ def ours(model_folder: Path, output: Path, ranks: int) -> Spans:
 
     def timed_save(*args: Any, **kwargs: Any) -> None:
         wait()  # in a real run, the last save ended many steps ago
-        strategy.agree()
+        strategy.ranks.agree()
         stalls.append(timed(lambda: save(*args, **kwargs)))
 
     with mock.patch.object(trainer.folder, "save", timed_save):
@@ -59,7 +59,7 @@ def ours(model_folder: Path, output: Path, ranks: int) -> Spans:
     learner, checkpoint = trainer.learner, output / f"checkpoint-{SAVES}"
     spans = {"stalls": stalls[:SAVES], "save": [timed(lambda: learner.save(checkpoint))]}
     learner.optimizer.state.clear()  # as in a run that has just started
-    strategy.agree()
+    strategy.ranks.agree()
     return spans | {"load": [timed(lambda: learner.load(checkpoint))]}
 
 

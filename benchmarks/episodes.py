@@ -67,7 +67,7 @@ def ours(job: Job, meter: Meter, *, turns: int) -> None:
         strategy=strategy,
         callbacks=[tick],
     )
-    trainer.rollouts.stop_ids = ()
+    trainer.rollouts.codec.stop_ids = ()
     meter.start()
     trainer.fit()
 

@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from lean_trainer import SingleDevice, builtin_tools, load_model
+from lean_trainer import SingleDevice, load_model
+from lean_trainer.builtin.calculator import calculator_tokenizer, right_answer, sum_task
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 
@@ -39,11 +40,11 @@ def right_without_the_tool(folder: Path) -> float:
     trainer = GRPOTrainer(
         load_model(folder / "final", strategy=SingleDevice()),
         GRPOConfig(max_turns=2, max_new_tokens=6),
-        tokenizer=builtin_tools.calculator_tokenizer(),
-        rewards=builtin_tools.right_answer,
+        tokenizer=calculator_tokenizer(),
+        rewards=right_answer,
         tools=[calculator],
     )
-    return trainer.evaluate(builtin_tools.sum_task()[1])["reward"]
+    return trainer.evaluate(sum_task()[1])["reward"]
 
 
 def tools(scratch: Path, seeds: list[int]) -> None:

@@ -91,7 +91,7 @@ def grpo(job: Job, meter: Meter, **options: Any) -> None:
         strategy=strategy,
         callbacks=[tick],
     )
-    trainer.rollouts.stop_ids = ()
+    trainer.rollouts.codec.stop_ids = ()
     meter.start()
     trainer.fit()
 

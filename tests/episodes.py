@@ -78,9 +78,12 @@ def plain_sgd(parameters):
 def trainer_for(model=None, **options):
     own = {"tokenizer": tokenizer(), "train_data": ROWS, "optimizer": plain_sgd}
     names = ["tokenizer", "train_data", "eval_data", "rewards", "environment", "tools", "response_template"]
-    names += ["sampler", "strategy", "optimizer", "callbacks"]
+    names += ["sampler", "strategy", "optimizer", "callbacks", "agent", "keep", "curriculum"]
+    names += [name for name in ("loss", "advantages") if callable(options.get(name))]
     own |= {name: options.pop(name) for name in names if name in options}
     settings = {"batch_size": 3, "group_size": 4, "max_new_tokens": 5, "max_grad_norm": 0, "shuffle": False}
+    if "normalization" in options:  # the config's `loss`, beside a function of that name
+        options["loss"] = options.pop("normalization")
     return GRPOTrainer(model or decoder(), GRPOConfig(**settings | options), **own)
 
 

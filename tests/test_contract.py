@@ -25,7 +25,7 @@ from ranks import run_ranks
 from transformers import AutoModelForCausalLM
 
 from lean_trainer import Learner, TrainConfig, Trainer
-from lean_trainer.kernels.cpu import allocator
+from lean_trainer.kernels import cpu
 from lean_trainer.rl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 # Steps of 5, 5 and 1 rows: uneven shares, and in the last step ranks with none.
@@ -45,7 +45,7 @@ def train(strategy, run, folder):
     trainer = Trainer(
         decoder(kind), config, train_data=ROWS, strategy=strategy, optimizer=optimizer, callbacks=callbacks
     )
-    with mock.patch.object(allocator, "LARGE_BYTES", 1):  # a real vocabulary's buffers are pooled, so these are too
+    with mock.patch.object(cpu, "LARGE_BYTES", 1):  # a real vocabulary's buffers are pooled, so these are too
         trainer.fit()
     trainer.export(folder / run)
     state = trainer.learner.optimizer.state.values()
@@ -91,7 +91,7 @@ def grpo(strategy, loss="dapo", **options):
         model, config, tokenizer=tokenizer(), rewards=spread, train_data=PROMPTS, strategy=strategy, optimizer=sgd
     )
     last = trainer.fit()
-    everyone = sorted(ids for share in strategy.collect(completions) for ids in share)
+    everyone = sorted(ids for share in strategy.ranks.collect(completions) for ids in share)
     return {
         "completions": everyone,
         "numbers": [last["loss"], last["reward"], last["kl"]],

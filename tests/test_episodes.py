@@ -23,7 +23,7 @@ ENDS_OFTEN = {"eos_token_id": list(range(1, 30))}
 def one_step(layout):
     trainer = trainer_for(environment=Guess, sampler=Seeded(), max_turns=3, max_steps=1, strategy=LAYOUTS[layout][1]())
     record = trainer.fit()
-    calls = [call for share in trainer.strategy.collect(trainer.sampler.calls) for call in share]
+    calls = [call for share in trainer.strategy.ranks.collect(trainer.sampler.calls) for call in share]
     return dict(trainer.learner.named_weights()), record["turns"], sorted(calls)
 
 

@@ -70,6 +70,7 @@ LOSSES = {
     "dapo": ({"clip_high": 0.28, "mask_cut_off": True}, {"epsilon_high": 0.28, "mask_truncated_completions": True}),
     "grpo": ({"kl_coefficient": 0.2, "temperature": 0.7}, {"beta": 0.2, "temperature": 0.7}),
     "dr_grpo": ({"scale_advantages": False}, {"scale_rewards": "none"}),
+    "cispo": ({"clip_high": 0.1}, {"epsilon_high": 1.1}),
     "gspo": (
         {"mask_cut_off": True},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "mask_truncated_completions": True},
@@ -223,7 +224,7 @@ def test_the_cache_budget_reaches_the_built_in_sampler_and_no_other():
         trainer_for(sampler_cache_gib=1.0)
 
 
-def test_rewards_may_be_several_weighted_async_and_missing(tmp_path, caplog):
+def test_rewards_may_be_several_weighted_async_and_missing(tmp_path, capsys):
     async def judge(prompts, completions, answer):
         await asyncio.sleep(0)
         assert prompts[0][0]["role"] == "user"
@@ -236,10 +237,10 @@ def test_rewards_may_be_several_weighted_async_and_missing(tmp_path, caplog):
     data = [{"prompt": [{"role": "user", "content": "1234567"}], "answer": "4"}]
     options = {"reward_weights": (2.0, 0.5), "output_dir": str(tmp_path), "epochs": 2}
     record = trainer_for([judge, length], data=data, **options).fit()
-    assert (record["reward/judge"], record["reward/length"], record["rewards_not_finite"]) == (4, 3.5, 2)
+    assert (record["reward/judge"], record["reward/length"], record["rewards_not_finite"]) == (1, 3.5, 2)
     lines = [json.loads(line) for line in (tmp_path / "completions.jsonl").read_text().splitlines()]
-    assert [line["reward"] for line in lines] == [9.5, 1, 2.5, 2] * 2
-    assert caplog.text.count("NaN or infinity") == 1
+    assert [line["reward"] for line in lines] == [9.5, None, None, None] * 2
+    assert capsys.readouterr().err.count("NaN or infinity") == 1
 
 
 @pytest.mark.parametrize(

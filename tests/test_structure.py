@@ -20,7 +20,7 @@ import lean_trainer
 from lean_trainer import strategies
 from lean_trainer.models.structure import find_blocks
 from lean_trainer.private import transformers as transformers_private
-from lean_trainer.private.torch import multiply_all, prepack, prepacked_linear, shallow_replica, softmax_backward
+from lean_trainer.runtime.private import multiply_all, prepack, prepacked_linear, shallow_replica, softmax_backward
 
 PACKAGE = Path(lean_trainer.__file__).parent
 

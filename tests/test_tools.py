@@ -156,14 +156,6 @@ def test_the_built_in_penalty_can_be_turned_off(flags, has_penalty, tmp_path):
     assert ('"kl"' in (tmp_path / "metrics.jsonl").read_text()) == has_penalty
 
 
-def test_a_built_in_task_names_the_defaults_that_it_changes(tmp_path, capsys):
-    two_steps(tmp_path / "tools", "--max-new-tokens=256")
-    assert "--max-new-tokens 256 is lowered to 6" in capsys.readouterr().out
-    run(["grpo_qwen", "--max-steps=1", "--max-new-tokens=256", "--eval-rows=64", f"--output-dir={tmp_path / 'qwen'}"])
-    shown = capsys.readouterr().out
-    assert "--max-new-tokens 256 is lowered to 4" in shown and "--eval-rows 64 is raised to 256" in shown
-
-
 @pytest.mark.slow
 def test_the_recipe_runs_on_two_ranks(tmp_path):
     two_steps(tmp_path / "one")

@@ -1,10 +1,12 @@
 """The settings of GRPO and DPO."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.trainer.config import TrainConfig
+
+LOSSES = ("dapo", "grpo", "dr_grpo", "gspo", "cispo")
+ADVANTAGES = ("group", "leave_one_out")
 
 
 @dataclass(kw_only=True)
@@ -22,11 +24,11 @@ class GRPOConfig(TrainConfig):
     stop_strings: tuple[str, ...] = ()
     """A reply ends with the token that completes one of these."""
     max_turns: int | None = None
-    """The most replies in an episode with an environment or tools. Unset: 8."""
+    """The most replies in a conversation. Unset: 8 with an environment or tools, and no limit for an agent."""
     max_episode_tokens: int | None = None
     """The most tokens in an episode, its prompt included. Unset: the model's positions."""
     step_timeout: float | None = None
-    """Seconds that one call of an environment, or one turn's tools, may take. Unset: 300."""
+    """Seconds that an environment, the tools or an agent may take between two replies. Unset: 300."""
     max_refills: int = 0
     """Dynamic sampling: replace groups of equal rewards from up to this many further batches."""
     max_lag: int = 0
@@ -35,12 +37,16 @@ class GRPOConfig(TrainConfig):
     """Episodes of each held-out row. Above 1 they are sampled, and pass@k is logged too."""
     pass_reward: float = 1.0
     """The least total reward that counts as a pass."""
-    loss: Literal["dapo", "grpo", "dr_grpo", "gspo"] = "dapo"
-    """dapo: mean over tokens. grpo: mean of rows' means. dr_grpo: a constant divisor. gspo: grpo, one ratio a row."""
+    loss: str = "dapo"
+    """dapo, grpo, dr_grpo, gspo, cispo, or your own function as file.py:name."""
+    advantages: str = "group"
+    """group (less the group's mean), leave_one_out (less the others' mean), or your own function as file.py:name."""
     scale_advantages: bool = True
-    """Divide advantages by their group's standard deviation. Dr. GRPO turns this off."""
+    """Divide the `group` advantages by their group's standard deviation. Dr. GRPO turns this off."""
     clip_low: float = 0.2
+    """The probability ratio is clipped at 1 - clip_low."""
     clip_high: float = 0.2
+    """The probability ratio is clipped at 1 + clip_high."""
     kl_coefficient: float = 0.0
     """The weight of a KL penalty toward the starting policy."""
     updates_per_rollout: int = 1
@@ -52,7 +58,7 @@ class GRPOConfig(TrainConfig):
     reward_weights: tuple[float, ...] = ()
     """One for each reward function. Unset: all 1."""
     reward_timeout: float | None = None
-    """Seconds that async rewards get for one rollout. Unset: nine tenths of the ranks' timeout, so 27 minutes."""
+    """Seconds that the rewards get for one rollout. Unset: nine tenths of the ranks' timeout, so 27 minutes."""
     sampler_cache_gib: float | None = None
     """The most memory for the sampler's keys and values, on each rank. Unset: a quarter of a GPU's, or 4 on a CPU."""
 
@@ -63,6 +69,12 @@ class GRPOConfig(TrainConfig):
         self.require_at_least(2, "group_size", "max_episode_tokens")
         self.require_at_least(1, "max_new_tokens", "updates_per_rollout", "max_turns", "eval_samples")
         self.require_at_least(0, "max_refills", "max_lag")
+        for name, known in (("loss", LOSSES), ("advantages", ADVANTAGES)):
+            if (value := getattr(self, name)) not in known and not (isinstance(value, str) and ":" in value):
+                raise UsageError(
+                    f"{name} must be one of {', '.join(known)}, or file.py:name, not {value!r}. "
+                    f"A function goes to the trainer: GRPOTrainer(..., {name}=function)."
+                )
         require_in_range("pass_reward", self.pass_reward)
         if isinstance(self.stop_strings, str) or not all(isinstance(each, str) and each for each in self.stop_strings):
             raise UsageError(f"stop_strings must be a list of strings, none of them empty, not {self.stop_strings!r}.")

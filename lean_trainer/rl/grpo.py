@@ -1,35 +1,37 @@
-"""GRPO as an algorithm: a step takes a rollout of scored episodes, and learns from their advantages."""
+"""GRPO: a step takes a rollout of scored episodes, and learns from their advantages."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
-from lean_trainer.data.fingerprint import hash_rows
-from lean_trainer.data.loader import Batch
-from lean_trainer.data.nulls import padded_columns
-from lean_trainer.data.origins import sourced
+from lean_trainer.data.files.rows import hash_rows
+from lean_trainer.data.loader import Batch, read_batch
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.rl.config import GRPOConfig
-from lean_trainer.rl.losses import divisor, group_advantages, policy_loss
-from lean_trainer.rl.pipeline import Pipeline, Rollout, has_signal
+from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
+from lean_trainer.rl.lag import Rollout, RolloutQueue, upgraded
+from lean_trainer.rl.losses import Loss, divisor, grpo_loss
+from lean_trainer.rl.monitor import Monitor, logged_lines, pass_share, summarize
+from lean_trainer.rl.parts import Curriculum, Parts
 from lean_trainer.rl.reference import Reference
-from lean_trainer.rl.rollouts import Group, Rollouts
-from lean_trainer.rl.summaries import logged_lines, pass_share, summarize
-from lean_trainer.rl.watches import GapWatch, LostEpisodesWatch, NoSignalWatch
-from lean_trainer.sampling import LocalSampler, Sampler
-from lean_trainer.sampling.optional import offers
+from lean_trainer.rl.rewards import Reward, name_of
+from lean_trainer.rl.rollouts import Rollouts, seeded_rows
+from lean_trainer.runtime.seeding import waiting_for_generators
+from lean_trainer.sampling import Sampler, VLLMSampler
+from lean_trainer.strategies import SingleDevice, Strategy
+from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, Record, Run
+from lean_trainer.trainer.loop import Callback, Trainer
+from lean_trainer.trainer.optim import needs_total
 
-logger = logging.getLogger("lean_trainer")
-CHECKED_PROMPTS = 20_000  # before the first step. Later ones are checked when they come up.
-# For a rollout with no signal in a checkpoint of the first release, which stored no row of it.
-ZERO_GRADIENT_ROW = {"input_ids": [0, 0], "advantage": 0.0, "old_logprobs": 0.0, "sampler_logprobs": 0.0}
+CHECKED_ROWS = 20_000  # before the first step. Later ones are checked when they come up.
 
 
 class GRPO(Algorithm):
@@ -37,70 +39,157 @@ class GRPO(Algorithm):
     no_targets_message = "Every completion was cut off and masked, so nothing was learned. Raise max_new_tokens."
 
     def __init__(
-        self,
-        config: GRPOConfig,
-        rollouts: Rollouts,
-        *,
-        reference: Reference | None,
-        sampler: Sampler | None,
-        is_eval_data: Callable[[Any], bool],
+        self, rollouts: Rollouts, parts: Parts, reference: Reference | None, is_eval_data: Callable[[Any], bool]
     ) -> None:
-        self.config, self.rollouts, self.reference, self._own_sampler = config, rollouts, reference, sampler
-        self.steps_per_batch = config.updates_per_rollout
+        self.config, self.rollouts, self.parts, self.reference = rollouts.config, rollouts, parts, reference
+        self.steps_per_batch = self.config.updates_per_rollout
         self._is_eval_data = is_eval_data  # only the run's own held-out completions are logged
         self._pending: Record = {}  # a rollout that has updates left, as of the last finished step
-        self._no_signal, self._lost = NoSignalWatch(), LostEpisodesWatch()
-        self._warned_of_nan = False
+        self._parts_before_step: Record = {}  # while a step is under way
 
     def bind(self, run: Run) -> None:
         super().bind(run)
         config, self.learner, self.strategy = self.config, run.learner, run.strategy
-        self.rollouts.sampler = sampler = self._own_sampler or LocalSampler(
-            self.learner.model,
-            device=self.strategy.device,
-            dtype=self.learner.dtype,
-            cache_gib=config.sampler_cache_gib,
-            compile=config.compile,
-            tokenizer=self.rollouts.tokenizer,
-        )
-        if config.stop_strings and "stop_strings" not in getattr(sampler, "extra_settings", ()):
-            raise UsageError(
-                f"{type(sampler).__name__} doesn't list stop_strings in its `extra_settings`, so it might ignore them. "
-                "LocalSampler does if it is given the tokenizer."
+        self.rollouts.bind(self.learner)
+        self._queue = RolloutQueue(run, self.rollouts, self.parts)
+        self._monitor = Monitor(run.say, in_fp32=self.learner.dtype == torch.float32, lags=config.max_lag > 0)
+        if (ranks := self.strategy.data_parallel_size) > (prompts := config.batch_size):
+            run.say(
+                f"warning: Each rank samples whole groups, so with {prompts} prompts in a step only {prompts} of "
+                f"{ranks} ranks sample. Use a batch_size (--batch-size) of {ranks}, or a multiple of it."
             )
-        self._pipeline = Pipeline(config, run, self.rollouts)
-        self._gap = GapWatch(in_fp32=self.learner.dtype == torch.float32, lags=config.max_lag > 0)
-        if (ranks := self.strategy.data_parallel_size) > (prompts := config.batch_size or 1):
-            self._warn(
-                f"Each rank samples whole groups, so with {prompts} prompts in a step only {prompts} of {ranks} ranks "
-                f"sample. Use a batch_size (--batch-size) of {ranks}, or a multiple of it."
+
+    def learn(self, batches: Iterator[Batch]) -> Record:
+        config, queue, started = self.config, self._queue, time.perf_counter()
+        self._parts_before_step = self.parts.state_dict(own_only=config.max_lag > 0)
+        queue.waits = dict.fromkeys(queue.waits, 0.0)
+        with waiting_for_generators(self.run.stop_request.interruptible):
+            self._update = update = self._pending or self._prepare_update(queue.take(batches))
+            sampling_seconds = time.perf_counter() - started
+            result = self.learner.forward_backward(
+                self.strategy.shard(update["rows"]),
+                partial(grpo_loss, config, self.parts.loss),
+                normalize=update["divisor"],
+                temperature=config.temperature,
+                entropy=self.parts.has_own_loss,  # it can't be told beforehand whether the loss will ask
             )
+            queue.refill_ahead(batches)
+        if "clipped_share" in result:  # the rows that were left out have no clipped token
+            result["clipped_share"] *= result["weight"] / update["targets"]
+        self._monitor.after_step(result.get("sampler_gap"))
+        if config.max_lag:
+            result |= {"lag": self.run.step - update.get("weights_step", self.run.step)} | queue.waits
+        return result | update["measures"] | {"sampling_seconds": sampling_seconds}
+
+    def after_step(self, record: Record) -> Record:
+        left = self._update["updates_left"] - 1
+        self._pending = self._update | {"updates_left": left} if left else {}
+        self._queue.commit()
+        self._parts_before_step = {}
+        return record | {"update_seconds": record["seconds"] - record["sampling_seconds"]}
+
+    def _prepare_update(self, rollout: Rollout) -> Record:
+        """The rows to learn from, as JSON values that a checkpoint can keep."""
+        config, groups = self.config, rollout.groups or []
+        measures = self._report(groups) | ({"refills": rollout.refills} if config.max_refills else {})
+        if config.max_refills:
+            kept = [group for group, is_kept in zip(groups, rollout.kept, strict=True) if is_kept]
+            groups = (kept or groups)[: rollout.size]
+        episodes = [episode for group in groups for episode in group if not episode.error]
+        learned = [episode for episode in episodes if not (episode.cut_off and config.mask_cut_off)]
+        rows, targets = to_rows([learned]), sum(len(episode.token_ids) for episode in learned)
+        if sum(len(episode.logprobs) for episode in learned) != targets:
+            if config.max_lag or config.importance_cap:
+                raise TrainingError("max_lag and importance_cap need the sampler's log-probability of every token.")
+            for row in rows:
+                del row["sampler_logprobs"]
+        if not (self.parts.has_own_loss or config.kl_coefficient):
+            # Rows with no advantage have no gradient. If all are such, the optimizer still steps, on the shortest.
+            shortest = sorted(rows, key=lambda row: len(row["input_ids"]))[:1]
+            rows = [row for row in rows if np.any(row["advantage"])] or shortest
+        self._add_old_logprobs(rows)
+        if self.reference:
+            with self.reference.scorer(self.learner) as scorer:
+                self._add_logprobs(rows, "reference_logprobs", scorer)
+        return {
+            "rows": rows,
+            "measures": measures,
+            "updates_left": config.updates_per_rollout,
+            "targets": targets,
+            "divisor": divisor(config, len(episodes), targets),
+            "weights_step": rollout.weights_step,
+        }
+
+    def _add_old_logprobs(self, rows: list[Record]) -> None:
+        """With a lag only the sampler had the old weights. Otherwise the trainer has them, and is exact."""
+        if self.config.max_lag:
+            return
+        for row in rows:
+            del row["old_logprobs"]
+        if self.config.updates_per_rollout > 1:
+            self._add_logprobs(rows, "old_logprobs", self.learner)
+
+    def _add_logprobs(self, rows: list[Record], column: str, learner: Learner) -> None:
+        own = learner.logprobs(self.strategy.shard(rows), temperature=self.config.temperature)
+        for row, logprobs in zip(rows, self.strategy.gather([values.tolist() for values in own]), strict=True):
+            row[column] = logprobs
+
+    def _report(self, groups: list[Group]) -> Record:
+        """Log a rollout's episodes, give any warning that is due, and return its metrics."""
+        self.run.log_completions(logged_lines(groups, "train"), step=self.run.step + 1)
+        self._monitor.after_rollout(groups)
+        episodes = [episode for group in groups for episode in group]
+        if all(episode.error for episode in episodes):
+            self.no_targets_message = f"Every episode was lost, so nothing was learned: {episodes[0].error}."
+        return summarize(groups, with_turns=self.rollouts.has_turns) | {
+            "no_signal_share": sum(not has_advantage(group) for group in groups) / len(groups),
+            # The sampled tokens' mean negative log-probability estimates the entropy without another forward pass.
+            "entropy": -fmean([logprob for episode in episodes for logprob in episode.logprobs] or [0.0]),
+            "tokens": sum(len(sequence["input_ids"]) for episode in episodes for sequence in episode.sequences),
+        }
+
+    def evaluate(self, rows: Any) -> dict[str, float]:
+        """The mean rewards of one greedy episode of each row, or of `eval_samples` sampled ones."""
+        config, size, groups = self.config, self.config.eval_samples, []
+        with waiting_for_generators(self.run.stop_request.interruptible):
+            batches = self.run.batches(rows, size=max(1, config.batch_size * config.group_size // size))
+            self._queue.send_weights()
+            for batch in batches:
+                seeded = seeded_rows(batch.numbers, batch.rows, key=(config.seed,))
+                groups += self._queue.sample_now(seeded, size, config.temperature if size > 1 else 0.0)
+        if self._is_eval_data(rows):
+            self.run.log_completions(logged_lines(groups, "eval"), step=self.run.step)
+        measures = summarize(groups, with_turns=self.rollouts.has_turns)
+        if size > 1:
+            measures[f"pass_at_{size}"] = pass_share(groups, config.pass_reward)
+        return {name: value for name, value in measures.items() if value is not None}
+
+    def check(self, data: Any, title: str) -> None:
+        rollouts, is_sized = self.rollouts, hasattr(data, "__len__") and hasattr(data, "__getitem__")
+        if title == "train_data":
+            self._queue.train_data = data
+            if self.parts.curriculum is not None and not is_sized:
+                raise UsageError("A curriculum picks rows by number, so train_data can't be a stream.")
+        longest = 1
+        for number in range(min(len(data), CHECKED_ROWS) if is_sized else 0):
+            (row,) = read_batch(data, [number], seed=self.config.seed)
+            longest = max(longest, rollouts.check(row, number, title))
+            if number == 0:
+                rollouts.rewards.check(row)
+        if isinstance(rollouts.sampler, VLLMSampler):
+            longest += rollouts.prompts.next_turn_tokens(longest)
+            if rollouts.max_turns > 1:
+                longest = rollouts.prompts.longest_episode or longest
+            # `fit` replaces the stop request, so it is looked up each time.
+            rollouts.sampler.prepare(self.learner, longest, lambda: self.run.stop_request.interruptible())
 
     @property
     def learners(self) -> Mapping[str, Learner]:
         return {"": self.learner, **(self.reference.learners if self.reference else {})}
 
-    def check(self, data: Any, title: str) -> None:
-        rollouts, longest_prompt = self.rollouts, 1
-        rollouts.prompts.padded_columns |= padded_columns(data)
-        if title == "train_data":
-            self._pipeline.train_data = data
-        for number in range(min(len(data), CHECKED_PROMPTS) if hasattr(data, "__len__") else 0):
-            row = sourced(data, number, data[number])
-            if not (rollouts.environment and isinstance(row, Mapping) and not row.get("prompt")):  # reset() may give it
-                longest_prompt = max(longest_prompt, len(rollouts.prompt(row, number, title).ids))
-            if number == 0:
-                rollouts.rewards.check(row)
-        if offers(rollouts.sampler, "prepare"):
-            longest = longest_prompt + rollouts.prompts.next_turn_tokens(longest_prompt)
-            if rollouts.max_turns > 1:
-                longest = rollouts.prompts.longest_episode or longest
-            interruptible = lambda: self.run.stop_request.interruptible()  # noqa: E731 - `fit` replaces the request
-            rollouts.sampler.prepare(self.learner, longest, interruptible)  # type: ignore[attr-defined]
-
     def learning_settings(self) -> Record:
         rollouts = self.rollouts
-        return {
+        return self.parts.settings() | {
             "rewards": list(rollouts.rewards.functions),
             "chat_template_hash": hash_rows([rollouts.tokenizer.chat_template]),
             "template_arguments": rollouts.prompts.template_arguments,
@@ -108,128 +197,91 @@ class GRPO(Algorithm):
             "tool_schemas": rollouts.prompts.tools,
         }
 
-    def learn(self, batches: Iterator[Batch]) -> Record:
-        config, pipeline, started = self.config, self._pipeline, time.perf_counter()
-        pipeline.waits = dict.fromkeys(pipeline.waits, 0.0)
-        self._rollout = rollout = self._pending or self._prepared(pipeline.take(batches))
-        sampling_seconds = time.perf_counter() - started
-        rows = self.strategy.shard(rollout["rows"] or ([ZERO_GRADIENT_ROW] if rollout["targets"] else []))
-        loss = partial(policy_loss, config, with_gap=rollout.get("has_logprobs", False))
-        result = self.learner.forward_backward(rows, loss, normalize=rollout["divisor"], temperature=config.temperature)
-        if "clipped_share" in result:  # the rows that were left out have no clipped token
-            result["clipped_share"] *= result["weight"] / rollout["targets"]
-        self._warn(self._gap.after_step(result.get("sampler_gap")))
-        pipeline.refill_ahead(batches)
-        if config.max_lag:
-            result |= {"lag": self.run.step - rollout.get("weights_step", self.run.step)} | pipeline.waits
-        return result | rollout["measures"] | {"sampling_seconds": sampling_seconds}
-
-    def after_step(self, record: Record) -> Record:
-        left = self._rollout["updates_left"] - 1
-        self._pending = self._rollout | {"updates_left": left} if left else {}
-        self._pipeline.commit()
-        return record | {"update_seconds": record["seconds"] - record["sampling_seconds"]}
-
     @property
     def has_pending(self) -> bool:
-        return bool(self._pending or self._pipeline.ahead)
+        return bool(self._pending or self._queue.ahead)
 
     def state_dict(self) -> Record:
-        return self._pending | ({"ahead": self._pipeline.state()} if self._pipeline.ahead else {})
+        ahead = self._queue.state()  # first, since it waits for the agent and the rewards
+        others = {"ahead": ahead, "parts": self.parts.state_dict() | self._parts_before_step}
+        return self._pending | {name: value for name, value in others.items() if value}
 
     def load_state_dict(self, state: Record) -> None:
-        self._pending = {name: value for name, value in state.items() if name != "ahead"}
-        self._pipeline.load(state.get("ahead", []))
-
-    def evaluate(self, rows: Any) -> dict[str, float]:
-        """The mean rewards of one greedy episode of each row, or of `eval_samples` sampled ones."""
-        config, pipeline, size = self.config, self._pipeline, self.config.eval_samples
-        batches = self.run.batches(rows, size=max(1, (config.batch_size or 1) * config.group_size // size))
-        pipeline.send_weights()
-        groups = []
-        for batch in batches:
-            numbered = list(zip(batch.numbers, batch.rows, strict=True))
-            groups += pipeline.sample_now(numbered, (config.seed,), size, config.temperature if size > 1 else 0.0)
-        if self._is_eval_data(rows):
-            self._log(groups, self.run.step, "eval")
-        measures = summarize(groups, with_turns=self.rollouts.environment is not None)
-        if size > 1:
-            measures[f"pass_at_{size}"] = pass_share(groups, config.pass_reward)
-        return {name: value for name, value in measures.items() if value is not None}
+        self._pending = upgraded(state, self.config)
+        self.parts.load_state_dict(self._pending.pop("parts", {}))
+        self._queue.load(self._pending.pop("ahead"))
 
     def finish(self) -> None:
-        self._warn(self._no_signal.at_end())
+        self._monitor.at_end()
 
     def close(self) -> None:
-        self._pipeline.close()
+        self._queue.close()
 
-    def _prepared(self, rollout: Rollout) -> Record:
-        """The rows to learn from, as JSON values that a checkpoint can keep."""
-        config, groups = self.config, rollout.groups or []
-        measures = self._report(groups) | ({"refills": rollout.refills} if config.max_refills else {})
-        if config.max_refills:
-            groups = list(filter(has_signal, groups))[: len(rollout.rows)] or groups[: len(rollout.rows)]
-        candidates: list[tuple[Record, int]] = []  # each row, and its number of targets
-        kept = 0
-        for group in groups:
-            advantages = group_advantages([episode.reward for episode in group], scale=config.scale_advantages)
-            for episode, advantage in zip(group, advantages, strict=True):
-                kept += episode.error is None
-                if episode.sampled_ids and not episode.error and not (episode.cut_off and config.mask_cut_off):
-                    row = {"input_ids": episode.input_ids, "labels": episode.labels, "advantage": advantage}
-                    candidates.append((row | {"sampler_logprobs": episode.logprobs}, len(episode.sampled_ids)))
-        has_logprobs = all(len(row["sampler_logprobs"]) == count for row, count in candidates)
-        if not has_logprobs and (config.max_lag or config.importance_cap):
-            raise TrainingError("max_lag and importance_cap need the sampler's log-probability of every token.")
-        rows = [row for row, _ in candidates if row["advantage"] or config.kl_coefficient]
-        # When no group has a signal the optimizer still steps, on the zero gradients of the shortest row.
-        rows = rows or sorted((row for row, _ in candidates), key=lambda row: len(row["input_ids"]))[:1]
-        if config.updates_per_rollout > 1 and not config.max_lag:
-            self._add_logprobs(rows, "old_logprobs", self.learner)
-        if self.reference:
-            with self.reference.scorer(self.learner) as scorer:
-                self._add_logprobs(rows, "reference_logprobs", scorer)
-        targets = sum(count for _, count in candidates)
-        return {
-            "rows": rows,
-            "measures": measures,
-            "updates_left": config.updates_per_rollout,
-            "targets": targets,
-            "divisor": divisor(config, kept, targets),
-            "has_logprobs": has_logprobs,
-            "weights_step": rollout.weights_step,
-        }
 
-    def _report(self, groups: list[Group]) -> Record:
-        """Log a rollout's episodes, give any warning that is due, and return its metrics."""
-        self._log(groups, self.run.step + 1, "train")
-        episodes = [episode for group in groups for episode in group]
-        measures = summarize(groups, with_turns=self.rollouts.environment is not None) | {
-            "no_signal_share": sum(not has_signal(group) for group in groups) / len(groups),
-            # The sampled tokens' mean negative log-probability estimates the entropy without another forward pass.
-            "entropy": -fmean([logprob for episode in episodes for logprob in episode.logprobs] or [0.0]),
-            "tokens": sum(len(episode.input_ids) for episode in episodes),
-        }
-        if measures["rewards_not_finite"] and self.strategy.is_main and not self._warned_of_nan:
-            self._warned_of_nan = True
-            logger.warning(
-                "A reward gave NaN or infinity. Such values are left out, and counted in rewards_not_finite."
-            )
-        self._warn(self._lost.after_rollout(episodes))
-        if kept := [episode for episode in episodes if not episode.error]:
-            self._warn(self._no_signal.after_rollout(kept, has_signal=measures["no_signal_share"] < 1))
-        else:
-            self.no_targets_message = f"Every episode was lost, so nothing was learned: {episodes[0].error}."
-        return measures
+class GRPOTrainer(Trainer):
+    """Rows have a `prompt`, as text or messages. Their other columns reach the rewards as keywords.
 
-    def _warn(self, text: str | None) -> None:
-        if text:
-            self.run.say(f"warning: {text}")
+    An episode is one reply, unless there is an `agent(policy, row)`, an `environment` whose `step(reply)` returns a
+    `Turn`, or `tools`, which are plain functions. `advantages(group)`, `loss(logprobs, tokens)`, `keep(group)` and a
+    `curriculum` replace the built-in parts. A part that has a `state_dict` is checkpointed.
+    """
 
-    def _add_logprobs(self, rows: list[Record], column: str, learner: Learner) -> None:
-        own = learner.logprobs(self.strategy.shard(rows), temperature=self.config.temperature)
-        for row, logprobs in zip(rows, self.strategy.gather([values.tolist() for values in own]), strict=True):
-            row[column] = logprobs
+    config: GRPOConfig
 
-    def _log(self, groups: list[Group], step: int, split: str) -> None:
-        self.run.log_completions(logged_lines(groups, split, scale_advantages=self.config.scale_advantages), step=step)
+    def __init__(
+        self,
+        model: nn.Module,
+        config: GRPOConfig,
+        *,
+        tokenizer: Any,
+        train_data: Any = None,
+        eval_data: Any = None,
+        rewards: Reward | Sequence[Reward] = (),
+        agent: Callable[..., Any] | None = None,
+        environment: Callable[[Any], Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+        advantages: Advantages | None = None,
+        loss: Loss | None = None,
+        keep: Callable[[Group], bool] | None = None,
+        curriculum: Curriculum | None = None,
+        response_template: Mapping[str, Any] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        strategy: Strategy | None = None,
+        sampler: Sampler | None = None,
+        optimizer: OptimizerFactory | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        strategy = strategy or SingleDevice()
+        config = config.filled(strategy)
+        if config.max_refills and needs_total(config) and not config.max_steps:
+            raise UsageError("Refills make the number of steps unknown, which this schedule needs. Set max_steps.")
+        self.rollouts = rollouts = Rollouts(
+            model,
+            config,
+            tokenizer=tokenizer,
+            rewards=rewards,
+            agent=agent,
+            environment=environment,
+            tools=tools,
+            response_template=response_template,
+            template_arguments=template_arguments,
+            sampler=sampler,
+        )
+        if not (rollouts.rewards.functions or rollouts.own_reward):
+            raise UsageError("`rewards` must be one or more functions, unless an `environment` or `agent` gives them.")
+        others = {f"reward {name}": function for name, function in rollouts.rewards.functions.items()}
+        others |= {f"tool {name_of(tool)}": tool for tool in tools or ()} | {"agent": agent, "environment": environment}
+        parts = Parts(config, others, advantages=advantages, loss=loss, keep=keep, curriculum=curriculum)
+        reference = Reference(model, config, strategy) if config.kl_coefficient else None
+        super().__init__(
+            model,
+            config,
+            algorithm=GRPO(rollouts, parts, reference, is_eval_data=lambda rows: rows is self.eval_data),
+            train_data=train_data,
+            eval_data=eval_data,
+            strategy=strategy,
+            tokenizer=tokenizer,
+            optimizer=optimizer,
+            callbacks=callbacks,
+        )
+        self.sampler, self.reference = rollouts.sampler, reference.frozen if reference else None

@@ -1,26 +1,19 @@
-"""Advantages and policy losses, as pure functions. Tensors hold one value per target token."""
+"""Policy losses, as pure functions. Tensors hold one value per target token."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lean_trainer.objectives.tokens import Tokens
+from lean_trainer.errors import UsageError
+from lean_trainer.objectives import Tokens
 from lean_trainer.rl.config import GRPOConfig
+
+Loss = Callable[[Tensor, Tokens], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
 
 # exp() of a larger gap in log-probability could overflow, and infinity times a zero weight is NaN.
 MAX_LOG_RATIO = 20.0
-
-
-def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float]:
-    """Each reward less its group's mean. None and non-finite rewards are left out, and get 0, as do equal ones."""
-    known = [reward for reward in rewards if reward is not None and math.isfinite(reward)]
-    if len(set(known)) < 2:  # the mean of equal rewards may round, and Adam would magnify the difference
-        return [0.0] * len(rewards)
-    mean = math.fsum(known) / len(known)
-    spread = math.sqrt(math.fsum((reward - mean) ** 2 for reward in known) / (len(known) - 1)) + 1e-4 if scale else 1.0
-    return [(r - mean) / spread if r is not None and math.isfinite(r) else 0.0 for r in rewards]
 
 
 def clipped_loss(
@@ -49,26 +42,56 @@ def row_mean(values: Tensor, tokens: Tokens) -> Tensor:
     return sums[tokens.row_index] / tokens.row_length
 
 
-def policy_loss(
-    config: GRPOConfig, logprobs: Tensor, tokens: Tokens, *, with_gap: bool
+def ppo_loss(
+    logprobs: Tensor, tokens: Tokens, *, low: float = 0.2, high: float = 0.2, per_row: bool = False
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """GRPO's loss function for `Learner.forward_backward`. Its sum is to be divided by `divisor`."""
-    own = tokens["old_logprobs"] if config.updates_per_rollout > 1 and not config.max_lag else logprobs.detach()
-    old = tokens["sampler_logprobs"] if config.max_lag else own
-    log_ratio = row_mean(logprobs - old, tokens) if config.loss == "gspo" else logprobs - old
-    values, clipped = clipped_loss(log_ratio, tokens["advantage"], low=config.clip_low, high=config.clip_high)
-    metrics = {"clipped_share": clipped}
-    if with_gap:
+    """`clipped_loss` as a loss function. With `per_row`, a row's tokens share one ratio, as in GSPO."""
+    values, clipped = clipped_loss(_log_ratio(logprobs, tokens, per_row), tokens["advantage"], low=low, high=high)
+    return values, {"clipped_share": clipped}
+
+
+def cispo_loss(logprobs: Tensor, tokens: Tokens, *, high: float = 0.2) -> tuple[Tensor, dict[str, Tensor]]:
+    """CISPO caps the ratio as a weight, so that a clipped token keeps its gradient."""
+    ratio = (logprobs - tokens["old_logprobs"]).detach().exp()
+    return -ratio.clamp(max=1 + high) * tokens["advantage"] * logprobs, {"clipped_share": ratio > 1 + high}
+
+
+def _log_ratio(logprobs: Tensor, tokens: Tokens, per_row: bool) -> Tensor:
+    log_ratio = logprobs - tokens["old_logprobs"]
+    return row_mean(log_ratio, tokens) if per_row else log_ratio
+
+
+def built_in_loss(config: GRPOConfig) -> Loss:
+    if config.loss == "cispo":
+        return partial(cispo_loss, high=config.clip_high)
+    return partial(ppo_loss, low=config.clip_low, high=config.clip_high, per_row=config.loss == "gspo")
+
+
+def grpo_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+    """`loss`, with the mismatch weight and the KL term that the config asks for. Divide its sum by `divisor`."""
+    if "old_logprobs" not in tokens:  # the weights that sampled are those being trained, so no pass was spent on them
+        tokens = tokens.with_column("old_logprobs", logprobs.detach())
+    result = loss(logprobs, tokens)
+    values, metrics = (result[0], dict(result[1])) if isinstance(result, tuple) else (result, {})
+    if values.shape != logprobs.shape:  # the terms below would broadcast it
+        raise UsageError(
+            f"`loss` must return one value per token, shape {tuple(logprobs.shape)}, and returned shape "
+            f"{tuple(values.shape)}. Don't sum or average: that is done over the global batch."
+        )
+    if "sampler_logprobs" in tokens:
+        own = logprobs.detach() if config.max_lag else tokens["old_logprobs"]
         metrics["sampler_gap"] = (own - tokens["sampler_logprobs"]).abs()
-    if config.importance_cap is not None:
-        values = values * importance_weights(old, tokens["sampler_logprobs"], cap=config.importance_cap)
+    if (cap := config.importance_cap) is not None:
+        values = values * importance_weights(tokens["old_logprobs"], tokens["sampler_logprobs"], cap=cap)
     if config.kl_coefficient:
         metrics["kl"] = kl_penalty(logprobs, tokens["reference_logprobs"])
         # The ratio gives the estimate the gradient of the true KL, which k3 alone lacks.
-        values = values + config.kl_coefficient * metrics["kl"] * log_ratio.clamp(max=MAX_LOG_RATIO).exp()
-    return values / tokens.row_length if config.loss in ("grpo", "gspo") else values, metrics
+        ratio = _log_ratio(logprobs, tokens, config.loss == "gspo").clamp(max=MAX_LOG_RATIO).exp()
+        values = values + config.kl_coefficient * metrics["kl"] * ratio
+    return values / tokens["episode_length"] if config.loss in ("grpo", "gspo") else values, metrics
 
 
-def divisor(config: GRPOConfig, rows: int, targets: int) -> int:
-    """Counted over the global batch, rows with no signal included."""
-    return max(1, {"dapo": targets, "dr_grpo": rows * config.max_new_tokens}.get(config.loss, rows))
+def divisor(config: GRPOConfig, episodes: int, targets: int) -> int:
+    """Counted over the global batch, episodes with no advantage included."""
+    by_loss = {"grpo": episodes, "gspo": episodes, "dr_grpo": episodes * config.max_new_tokens}
+    return max(1, by_loss.get(config.loss, targets))

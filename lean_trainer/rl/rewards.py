@@ -7,13 +7,14 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from lean_trainer.errors import TrainingError, UsageError
-from lean_trainer.threads import EventLoop
+from lean_trainer.errors import Interrupted, TrainingError, UsageError
+from lean_trainer.rl.episode import Episode, Group, own_copy
+from lean_trainer.runtime.threads import EventLoop, TimedOut, call_within, place_in
 
 Reward = Callable[..., Any]
 STANDARD = ("prompts", "completions", "completion_ids")
@@ -27,30 +28,22 @@ class RewardFailed(TrainingError):
         self.completion = completion  # its index, if known
 
 
-@dataclass(frozen=True)
-class Score:
-    total: float | None  # None if no function scored the completion
-    parts: dict[str, float | None]
-    not_finite: int
-
-
 class Rewards:
-    def __init__(self, functions: Reward | Sequence[Reward], weights: Sequence[float], timeout: float = 1800) -> None:
+    def __init__(self, functions: Reward | Sequence[Reward], weights: Sequence[float]) -> None:
         functions = [functions] if callable(functions) else list(functions)
         if not all(map(callable, functions)):
             raise UsageError("`rewards` must be a function, or a list of them.")
         if weights and len(weights) != len(functions):
             raise UsageError(f"reward_weights has {len(weights)} values for {len(functions)} reward functions.")
-        self.weights = list(weights) or [1.0] * len(functions)
         self.functions: dict[str, Reward] = {}
         for index, function in enumerate(functions):
-            name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+            name = name_of(function)
             self.functions[f"{name}_{index}" if name in self.functions else name] = function
-        self.timeout, self.loop = timeout, EventLoop()
+        self.weights, self.loop = dict(zip(self.functions, weights, strict=False)), EventLoop()
 
-    def check(self, columns: Collection[str]) -> None:
+    def check(self, row: Mapping[str, Any]) -> None:
         """Refuse a function that requires something it won't be given."""
-        offered = [*STANDARD, *(column for column in columns if column != "prompt")]
+        offered = [*STANDARD, *(column for column in row if column != "prompt")]
         for name, function in self.functions.items():
             for parameter in inspect.signature(function).parameters.values():
                 named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
@@ -60,76 +53,103 @@ class Rewards:
                         f"A reward can take: {', '.join(offered)}."
                     )
 
-    def score(self, rows: Sequence[dict[str, Any]], completions: list[Any], ids: list[list[int]]) -> list[Score]:
-        """Score completion i of rows[i]. It is a string, or for a chat a list of messages."""
-        if not (rows and self.functions):
-            return [Score(None, {}, 0) for _ in rows]
-        arguments: dict[str, list[Any]] = {
-            column: [row.get(column) for row in rows] for column in {c: None for row in rows for c in row}
-        }
-        arguments |= {"prompts": arguments.pop("prompt"), "completions": completions, "completion_ids": ids}
-        results = {}
-        for name, function in self.functions.items():
-            with _watching(name, arguments):
-                results[name] = _call(function, arguments)
-        results |= self._await_all(
-            {n: result for n, result in results.items() if inspect.isawaitable(result)}, arguments
-        )
-        columns = [_numbers(name, result, len(rows)) for name, result in results.items()]
-        return [self._combine(values) for values in zip(*columns, strict=True)]
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        """A reward's optional `check_row` raises `UsageError` for a row that it couldn't score."""
+        for function in self.functions.values():
+            if check := getattr(getattr(function, "func", function), "check_row", None):
+                check(row)
 
-    def _await_all(self, awaitables: dict[str, Awaitable[Any]], arguments: dict[str, Any]) -> dict[str, Any]:
-        """Async rewards run at the same time, and share one timeout."""
-        futures = {name: self.loop.submit(each) for name, each in awaitables.items()}
-        deadline, results = time.monotonic() + self.timeout, {}
+    def score(self, episodes: Sequence[Episode], rows: Sequence[Any], *, timeout: float, interrupt_plain: bool) -> None:
+        """Fill in the `rewards` of episodes[i], which is of rows[i]. Async functions run at the same time."""
+        if not episodes:
+            return
+        columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+        columns.pop("prompt", None)
+        columns["prompts"] = [episode.prompt for episode in episodes]
+        columns["completions"] = [completion_of(episode) for episode in episodes]
+        columns["completion_ids"] = [episode.token_ids for episode in episodes]
+        arguments = {name: _arguments_for(function, columns) for name, function in self.functions.items()}
+        deadline, results, futures = time.monotonic() + timeout, {}, {}
         try:
+            for name, function in self.functions.items():
+                with _watching(name, arguments[name], timeout):
+                    call = partial(function, **arguments[name])
+                    results[name] = call_within(deadline - time.monotonic(), call) if interrupt_plain else call()
+            futures = {name: self.loop.submit(each) for name, each in results.items() if inspect.isawaitable(each)}
+            deadline = deadline if interrupt_plain else time.monotonic() + timeout
             for name, future in futures.items():
-                with _watching(name, arguments):
-                    if finished := concurrent.futures.wait([future], deadline - time.monotonic()).done:
-                        results[name] = future.result()
-                if not finished:
-                    raise TrainingError(f"The reward {name} took over {self.timeout:g} s (reward_timeout).")
+                with _watching(name, arguments[name], timeout):
+                    if not concurrent.futures.wait([future], deadline - time.monotonic()).done:
+                        raise TimedOut
+                    results[name] = future.result()
         finally:
             for future in futures.values():
                 future.cancel()
-        return results
+        for name, result in results.items():
+            for episode, value in zip(episodes, _numbers(name, result, len(episodes)), strict=True):
+                episode.rewards[name] = value
 
-    def _combine(self, values: Sequence[float | None]) -> Score:
-        usable = [value if value is not None and math.isfinite(value) else None for value in values]
-        terms = [weight * value for weight, value in zip(self.weights, usable, strict=True) if value is not None]
-        parts = dict(zip(self.functions, usable, strict=True))
-        return Score(math.fsum(terms) if terms else None, parts, usable.count(None) - list(values).count(None))
+    def add_up(self, group: Group) -> None:
+        """Set each episode's `reward`. One that lacks a score is unscored, since no number could stand in for it.
+
+        A function that gives None for the whole group doesn't apply to that row, and is left out.
+        """
+        kept = [episode for episode in group if not episode.error]
+        names = {name: None for episode in kept for name, value in episode.rewards.items() if value is not None}
+        for episode in kept:
+            values = episode.rewards
+            not_finite = [name for name, value in values.items() if value is not None and not math.isfinite(value)]
+            episode.rewards, episode.rewards_not_finite = values | dict.fromkeys(not_finite), len(not_finite)
+            scores = {name: value for name in names if (value := episode.rewards[name]) is not None}
+            if names and len(scores) == len(names):
+                weighted = [self.weights.get(name, 1.0) * scores.pop(name) for name in self.functions if name in names]
+                episode.reward = math.fsum(weighted) + sum(scores.values())  # what is left is the agent's own
 
 
-def _call(function: Reward, arguments: dict[str, Any]) -> Any:
+def name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def completion_of(episode: Episode) -> Any:
+    """Messages for a chat, and otherwise text."""
+    if not isinstance(episode.prompt, str):
+        return episode.messages
+    texts = [message["content"] for message in episode.messages]
+    return texts[0] if len(texts) == 1 else "".join(map(str, texts))
+
+
+def _arguments_for(function: Reward, columns: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return function(**{key: list(value) for key, value in arguments.items() if takes_all or key in parameters})
+    return {name: own_copy(values) for name, values in columns.items() if takes_all or name in parameters}
 
 
 @contextmanager
-def _watching(name: str, arguments: dict[str, Any]) -> Iterator[None]:
-    """Name the reward if it is slow, or if it raises."""
+def _watching(name: str, arguments: dict[str, Any], timeout: float) -> Iterator[None]:
+    """Name the reward if it is slow, or if it raises or exits."""
     warning = threading.Timer(SLOW_SECONDS, logger.warning, ["Still waiting for the reward %s.", name])
     warning.daemon = True
     warning.start()
     try:
         yield
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"The reward {name} raised {error!r} at {place.filename}:{place.lineno}."
+    except Interrupted:
+        raise
+    except TimedOut:
+        raise TrainingError(f"The reward {name} took over {timeout:g} s (reward_timeout).") from None
+    except (Exception, SystemExit) as error:
+        message = f"The reward {name} raised {error!r} at {place_in(traceback.extract_tb(error.__traceback__))}."
         raise RewardFailed(message, _completion_in_use(error, arguments)) from error
     finally:
         warning.cancel()
 
 
-def _completion_in_use(error: Exception, arguments: dict[str, Any]) -> int | None:
+def _completion_in_use(error: BaseException, arguments: dict[str, Any]) -> int | None:
     """Which completion a failed reward was working on, going by its variables. Calling it again could have effects."""
-    indices: dict[int, int] = {}
-    for index, (completion, ids) in enumerate(zip(arguments["completions"], arguments["completion_ids"], strict=True)):
-        parts = [completion] if isinstance(completion, str) else [completion, completion[-1], completion[-1]["content"]]
-        # Python reuses the shortest strings, so one of those in a variable proves nothing.
-        indices |= {id(part): index for part in (*parts, ids) if not isinstance(part, str) or len(part) > 1}
+    indices = {id(ids): index for index, ids in enumerate(arguments.get("completion_ids", ()))}
+    for index, completion in enumerate(arguments.get("completions", ())):
+        last = completion[-1] if isinstance(completion, list) and completion else None
+        parts = [completion, last, last.get("content")] if isinstance(last, dict) else [completion]
+        indices |= dict.fromkeys(map(id, parts), index)
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if len(found := {indices[id(value)] for value in frame.f_locals.values() if id(value) in indices}) == 1:
             return found.pop()
@@ -138,6 +158,8 @@ def _completion_in_use(error: Exception, arguments: dict[str, Any]) -> int | Non
 
 def _numbers(name: str, result: Any, count: int) -> list[float | None]:
     try:
+        if isinstance(result, Mapping | set | frozenset | str | bytes):  # these give numbers too, but not the scores
+            raise TypeError
         values = [None if value is None else float(value) for value in result]
     except (TypeError, ValueError):
         raise TrainingError(f"The reward {name} must return a list of numbers or None, not {result!r:.80}.") from None

@@ -1,145 +1,256 @@
-"""From one rank's rows to scored episodes. Nothing here is a collective, so it may run on another thread."""
+"""From rows to scored episodes."""
 
-import json
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
-from lean_trainer.data.continuation import ChatContinuation, plain_continuation
-from lean_trainer.data.origins import row_name, short_row_name
-from lean_trainer.data.shapes import Message
-from lean_trainer.errors import TrainingError, UsageError
-from lean_trainer.rl.config import GRPOConfig
-from lean_trainer.rl.environments import MakeEnvironment, RunningEnvironment
-from lean_trainer.rl.episodes import Episode, Play, Rules
-from lean_trainer.rl.prompts import Prompt, Prompts
-from lean_trainer.rl.rewards import RewardFailed, Rewards
-from lean_trainer.sampling import Sampler, SamplingSettings
-from lean_trainer.sampling.optional import offers
-from lean_trainer.sampling.turns import converse
-from lean_trainer.seeding import derive_seed
+from torch import nn
 
-Numbered = Sequence[tuple[int, Any]]  # rows, each with its number in the data
-Group = list[Episode]
+from lean_trainer.data.files.rows import row_name, short_row_name
+from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.learner import Learner
+from lean_trainer.models.loading import text_tokenizer
+from lean_trainer.models.structure import is_decoder, without_peft
+from lean_trainer.rl import agents
+from lean_trainer.rl.config import GRPOConfig
+from lean_trainer.rl.episode import Episode, Group, own_copy
+from lean_trainer.rl.prompts import Prompt, Prompts
+from lean_trainer.rl.rewards import Reward, RewardFailed, Rewards
+from lean_trainer.rl.runner import Agent, Runner, RunningEpisode
+from lean_trainer.rl.tools import Toolbox
+from lean_trainer.rl.transcript import Codec, SeededRow, Transcript
+from lean_trainer.runtime.seeding import derive_seed, seeded_host
+from lean_trainer.sampling import LocalSampler, Sampler, SamplingSettings
+from lean_trainer.sampling.subclasses import send_named_weights
+from lean_trainer.sampling.turns import converse
+
 DEFAULT_MAX_TURNS = 8
+DEFAULT_STEP_TIMEOUT = 300.0
 ANSWER_TOKENS = 256  # the cache's room for each of an environment's answers, unless the episode has a budget
-LOGGED_CHARACTERS = 2000
-CLOSING_SECONDS = 5.0  # how long environments get to close after an error
 
 
 class Rollouts:
-    sampler: Sampler
+    """Plays and scores episodes. An episode is one reply, unless there is an `agent`, an `environment` or `tools`.
+
+    Only `sample` and `sync` are collectives, so `play` and `score` may run on other threads.
+    """
 
     def __init__(
         self,
+        model: nn.Module,
         config: GRPOConfig,
-        prompts: Prompts,
-        rewards: Rewards,
         *,
-        model_stop_ids: int | list[int] | None,
-        environment: MakeEnvironment | None,
-        rewards_turns: bool,
-        step_timeout: float,
+        tokenizer: Any,
+        rewards: Reward | Sequence[Reward] = (),
+        agent: Callable[..., Any] | None = None,
+        environment: Callable[[Any], Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+        response_template: Mapping[str, Any] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
-        self.config, self.prompts, self.tokenizer, self.rewards = config, prompts, prompts.tokenizer, rewards
-        self.environment, self._rewards_turns, self._step_timeout = environment, rewards_turns, step_timeout
-        self.max_turns = (config.max_turns or DEFAULT_MAX_TURNS) if environment else 1
-        ends = model_stop_ids if isinstance(model_stop_ids, list) else [model_stop_ids]
-        self.stop_ids = tuple({token for token in (self.tokenizer.eos_token_id, *ends) if token is not None})
+        if not is_decoder(model):
+            raise UsageError(f"GRPO needs a transformers decoder, and {type(model).__name__} is not one.")
+        _check_episodes(config, agent, environment, tools, response_template)
+        _check_sampler(config, sampler)
+        self.config, self.tokenizer = config, text_tokenizer(tokenizer)
+        self.sampler: Any = sampler
+        self.environment = environment
+        self.rewards = Rewards(rewards, config.reward_weights)
+        # What the agent or the environment returns is logged as a reward of this name.
+        self.own_reward = "agent" if agent else "environment" if environment else None
+        if self.own_reward in self.rewards.functions:
+            raise UsageError(f"A reward can't be named '{self.own_reward}', which another is logged as.")
+        toolbox, plain = Toolbox(tools) if tools else None, without_peft(model)
+        schemas = toolbox.schemas if toolbox else None
+        self.prompts = Prompts(self.tokenizer, plain.config, config, template_arguments, schemas)
+        self.codec = Codec(self.prompts, plain, response_template)
+        self.has_turns = bool(agent or environment or tools)
+        self.max_turns = (config.max_turns or DEFAULT_MAX_TURNS) if self.has_turns else 1
+        self._agent: Agent = agents.reply_once
+        if agent:
+            self._agent = partial(agents.run_own_agent, agent)
+        elif environment:
+            self._agent = partial(agents.play_environment, environment, self.max_turns)
+        elif toolbox:
+            self._agent = partial(agents.use_tools, toolbox, self.max_turns)
+        if toolbox or response_template:
+            self.codec.tool_calls  # noqa: B018 - refuses now a template whose calls can't be read
 
-    def prompt(self, row: Any, number: int, title: str) -> Prompt:
+    def sample(
+        self, learner: Learner, rows: Sequence[Any], *, step: int, numbers: Sequence[int] | None = None
+    ) -> list[Group]:
+        """Send the sampler the weights, then play and score a group for each row. All ranks pass the same rows.
+
+        Each gets the groups of its own share, ready for `to_rows`. The random numbers come from the config's seed,
+        `step` and the rows' `numbers` in the data, which by default count on from `step * batch_size`.
+        """
+        config, first = self.config, step * self.config.batch_size
+        numbers = range(first, first + len(rows)) if numbers is None else numbers
+        own = learner.strategy.shard(seeded_rows(numbers, rows, key=(config.seed, step)))
+        self.bind(learner)
+        self.sync(learner)
+        groups = learner.strategy.broadcast(lambda: self.score(own, self.play(own)))
+        return with_rows(groups, own)
+
+    def bind(self, learner: Learner) -> None:
+        """Make the built-in sampler, unless there is one, on the learner's device and in its precision."""
+        config, strategy = self.config, learner.strategy
+        self.sampler = self.sampler or LocalSampler(
+            learner.model,
+            device=strategy.device,
+            dtype=learner.dtype,
+            cache_gib=config.sampler_cache_gib,
+            compile=config.compile,
+            tokenizer=self.tokenizer,
+        )
+        # Just under the ranks' own timeout, so that they can still save together.
+        timeout = config.reward_timeout or 0.9 * strategy.timeout.total_seconds()
+        must_end = bool(config.reward_timeout) or strategy.ranks.size > 1
+        self._call_rewards = partial(self.rewards.score, timeout=timeout, interrupt_plain=must_end)
+
+    def sync(self, learner: Learner) -> None:
+        if hasattr(self.sampler, "sync"):
+            self.sampler.sync(learner)
+        else:
+            send_named_weights(self.sampler, learner)
+
+    def check(self, row: Any, number: int, title: str) -> int:
+        """Refuse a row that can't be played or scored. Returns its prompt's length, or 0 if that isn't known yet."""
         try:
-            return self.prompts.of(row)
+            opens_later = isinstance(row, Mapping) and self.own_reward and not row.get("prompt")
+            length = 0 if opens_later or self.own_reward == "agent" else len(self.prompts.of(row).ids)
+            if not isinstance(row, Mapping):
+                raise UsageError(f"a row must be a dict, and this is a {type(row).__name__}.")
+            self.rewards.check_row(row)
         except UsageError as error:
             raise UsageError(f"{row_name(row, number, title)}: {error}") from None
+        return length
 
-    def play(self, rows: Numbered, key: tuple[int, ...], group_size: int, temperature: float) -> list[Episode]:
-        """`group_size` episodes of each row. Their random numbers come from `key` and the row's number alone."""
+    def play(self, rows: Sequence[SeededRow], size: int = 0, temperature: float | None = None) -> list[Group]:
+        """`size` episodes of each row at `temperature`, by default the config's."""
         if not rows:
             return []
-        config, seeds = self.config, [derive_seed("sample", *key, number) for number, _ in rows]
+        config, size, is_own_agent = self.config, size or self.config.group_size, self.own_reward == "agent"
+        episodes = []
+        for row in rows:
+            if not (isinstance(row.row, Mapping) and row.row.get("prompt")):
+                self.check(row.row, row.number, "the data")
+            transcript = partial(Transcript, self.codec, row, openings=dict[str, Prompt](), is_own_agent=is_own_agent)
+            episodes += [RunningEpisode(row.row, transcript(sample)) for sample in range(size)]
+        self.rewards.check(rows[0].row)
         settings = SamplingSettings(
-            group_size=group_size,
+            group_size=size,
             max_new_tokens=config.max_new_tokens,
-            temperature=temperature,
-            stop_token_ids=self.stop_ids,
+            temperature=config.temperature if temperature is None else temperature,
+            stop_token_ids=self.codec.stop_ids,
             stop_strings=config.stop_strings,
         )
-        running = self.environment and partial(
-            RunningEnvironment, self.environment, self.rewards.loop, self._step_timeout
-        )
-        play = Play(
-            Rules(self.prompts, self.stop_ids, self.max_turns, running, self._continuation), rows, seeds, group_size
-        )
+        # With these two the sampler's log-probabilities are part of the loss, so even their rounding must repeat.
+        lockstep = config.max_lag > 0 or config.importance_cap is not None
+        timeout = config.step_timeout or DEFAULT_STEP_TIMEOUT
+        runner = Runner(self._agent, episodes, self.rewards.loop, timeout=timeout, lockstep=lockstep)
         try:
-            requests = play.open(lambda index: self.prompt(rows[index][1], rows[index][0], "the data"))
-            self.rewards.check(rows[0][1])
-            if requests and self.max_turns > 1 and offers(self.sampler, "converse", in_place_of="sample"):
-                room = self._room(min(len(request.prompt) for request in requests))
-                self.sampler.converse(requests, settings, play, room)  # type: ignore[attr-defined]
+            requests = runner.start(None if is_own_agent else [row.seed for row in rows])
+            if self.max_turns > 1 and isinstance(self.sampler, LocalSampler):
+                shortest = min((len(request.prompt) for request in requests), default=0)
+                self.sampler.converse(requests, settings, runner, self._cache_room(shortest))
             else:
-                converse(self.sampler, requests, settings, play)
+                converse(self.sampler, requests, settings, runner)
         except BaseException:
-            play.close(CLOSING_SECONDS)
+            runner.close()
             raise
-        play.close()
-        return play.episodes
+        played = [self._finished(episode) for episode in episodes]
+        return [played[first : first + size] for first in range(0, len(played), size)]
 
-    def _room(self, shortest_prompt: int) -> int:
+    def _cache_room(self, shortest_prompt: int) -> int:
         config, longest = self.config, self.prompts.longest_episode
         likely = self.max_turns * (config.max_new_tokens + ANSWER_TOKENS) - ANSWER_TOKENS
         if config.max_episode_tokens:
             return config.max_episode_tokens - shortest_prompt
         return min(likely, longest - shortest_prompt) if longest else likely
 
-    def _continuation(self, prompt: Prompt, reply: list[int], messages: Sequence[Message]) -> list[int]:
-        if prompt.chat is None:
-            return plain_continuation(self.tokenizer, messages)
-        return self._chat_continuation.after(prompt.chat, reply, messages)
-
-    @cached_property
-    def _chat_continuation(self) -> ChatContinuation:
-        return ChatContinuation(self.tokenizer, self.stop_ids, self.config.stop_strings)
+    def _finished(self, running: RunningEpisode) -> Episode:
+        episode, result = running.transcript.episode(), running.result
+        episode.error = running.error or (None if episode.replies else "it made no call of the policy")
+        if self.own_reward and not episode.error:
+            if result is not None and (not hasattr(result, "__float__") or getattr(result, "ndim", 0)):
+                raise TrainingError(f"The agent must return its reward as a number, or None, not {result!r:.80}.")
+            episode.rewards[self.own_reward] = None if result is None else float(result)
+        return episode
 
     def score(
-        self, rows: Numbered, key: tuple[int, ...], episodes: list[Episode], seeded: Callable[[int], Any]
+        self,
+        rows: Sequence[SeededRow],
+        groups: list[Group],
+        seeded: Callable[[int], AbstractContextManager[None]] = seeded_host,
     ) -> list[Group]:
         """Call the rewards once, on all episodes that weren't lost. `seeded(seed)` seeds the global generators."""
-        if not rows:
-            return []
-        size = len(episodes) // len(rows)
-        kept = {index: episode for index, episode in enumerate(episodes) if episode.error is None}
-        own_rows = [{**rows[index // size][1], "prompt": episode.prompt} for index, episode in kept.items()]
-        # Copies, since a reward may change what it is given.
-        completions = [e.text if isinstance(e.prompt, str) else [dict(turn) for turn in e.turns] for e in kept.values()]
+        kept = [(each, row) for row, group in zip(rows, groups, strict=True) for each in group if not each.error]
         try:
-            with seeded(derive_seed("reward", derive_seed("sample", *key, rows[0][0]))):
-                scores = self.rewards.score(own_rows, completions, [episode.sampled_ids for episode in kept.values()])
+            with seeded(derive_seed("reward", rows[0].seed if rows else 0)):
+                self._call_rewards([episode for episode, _ in kept], [row.row for _, row in kept])
         except RewardFailed as error:
-            names = [short_row_name(row, number) for number, row in rows]
-            where = f"It was given the completions of {', '.join(names):.400}."
+            names = ", ".join(short_row_name(row.row, row.number) for row in rows)
+            where = f"It was given the completions of {names:.400}."
             if error.completion is not None:
-                index = list(kept)[error.completion]
-                where = f"It was scoring {episodes[index].text!r:.300}, a completion of {names[index // size]}."
+                episode, row = kept[error.completion]
+                text = "".join(str(message.get("content")) for message in episode.messages)
+                where = f"It was scoring {text!r:.300}, a completion of {short_row_name(row.row, row.number)}."
             raise TrainingError(f"{error} {where}") from error.__cause__
-        for episode, score in zip(kept.values(), scores, strict=True):
-            episode.reward, episode.rewards, episode.rewards_not_finite = score.total, score.parts, score.not_finite
-            if self._rewards_turns:
-                episode.reward = (score.total or 0.0) + episode.turn_rewards
-                episode.rewards["environment"] = episode.turn_rewards
-        groups = [episodes[first : first + size] for first in range(0, len(episodes), size)]
-        for (_, row), group in zip(rows, groups, strict=True):
-            columns = {str(name): _shortened(value) for name, value in row.items() if name != "prompt"}
-            for episode in group:
-                episode.columns = columns
+        for group in groups:
+            self.rewards.add_up(group)
         return groups
 
 
-def as_json(value: Any) -> Any:
-    """A copy that JSON can hold, with text in place of anything else."""
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
+def seeded_rows(numbers: Sequence[int], rows: Sequence[Any], *, key: tuple[int, ...]) -> list[SeededRow]:
+    """A group's random numbers come from `key` and its row's number. A row that comes again gets others."""
+    seeded, seen = [], Counter[int]()
+    for number, row in zip(numbers, rows, strict=True):
+        repeat = ("again", seen[number]) if seen[number] else ()
+        seeded.append(SeededRow(number, row, derive_seed("sample", *key, number, *repeat)))
+        seen[number] += 1
+    return seeded
 
 
-def _shortened(value: Any) -> Any:
-    text = value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
-    return as_json(value) if len(text) <= LOGGED_CHARACTERS else f"{text[:LOGGED_CHARACTERS]}..."
+def with_rows(groups: list[Group], rows: Sequence[SeededRow]) -> list[Group]:
+    """Episodes get their rows last, since a row may hold what can't be sent between ranks."""
+    for group, row in zip(groups, rows, strict=True):
+        copy = own_copy(dict(row.row))
+        for episode in group:
+            episode.row = copy
+    return groups
+
+
+def _check_episodes(config: GRPOConfig, agent: Any, environment: Any, tools: Any, response_template: Any) -> None:
+    if (
+        len(
+            given := [name for name, part in (("agent", agent), ("environment", environment), ("tools", tools)) if part]
+        )
+        > 1
+    ):
+        raise UsageError(f"`{given[0]}` and `{given[1]}` each say how an episode goes. Pass one, not both.")
+    if agent is not None and (not callable(agent) or isinstance(agent, type)):
+        raise UsageError(f"`agent` must be a function such as `async def agent(policy, row)`, not {agent!r:.100}.")
+    is_class_without_step = isinstance(environment, type) and not callable(getattr(environment, "step", None))
+    if environment is not None and (not callable(environment) or is_class_without_step):
+        raise UsageError(
+            "`environment` must be a class that takes a row and has a `step(reply)` method, or a function that makes "
+            f"such an object, not {environment!r:.100}."
+        )
+    if response_template and not (tools or agent):
+        raise UsageError("response_template is for reading tool calls, and there are no `tools`.")
+    if not given and ((config.max_turns or 1) > 1 or config.step_timeout):
+        raise UsageError("max_turns and step_timeout need an environment, tools or an agent.")
+
+
+def _check_sampler(config: GRPOConfig, sampler: Sampler | None) -> None:
+    if sampler is not None and config.sampler_cache_gib is not None:
+        raise UsageError("sampler_cache_gib is for the built-in sampler, and another was passed. Unset it.")
+    if sampler is not None and config.stop_strings and "stop_strings" not in getattr(sampler, "extra_settings", ()):
+        raise UsageError(
+            f"{type(sampler).__name__} doesn't list stop_strings in its `extra_settings`, so it might ignore them. "
+            "LocalSampler does if it is given the tokenizer."
+        )

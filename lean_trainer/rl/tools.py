@@ -1,64 +1,40 @@
-"""The built-in environment: the model calls plain functions, until it replies with no call."""
+"""Tools: reading the calls in a reply, and answering them with the user's functions."""
 
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from lean_trainer.data.chat import prompt_parts
-from lean_trainer.data.shapes import Message, with_arguments
-from lean_trainer.data.template import QUESTION
-from lean_trainer.errors import UsageError
-from lean_trainer.rl.environments import Reply, Turn, resolved
-from lean_trainer.threads import EventLoop
+from lean_trainer.data.chat.messages import Message, with_arguments
+from lean_trainer.data.chat.renderer import renderer_of
+from lean_trainer.data.chat.template import QUESTION
+from lean_trainer.errors import TrainingError, UsageError, masked
+from lean_trainer.rl.answers.reasoning import reply_after_reasoning
 
 TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 FORM = 'a call must be JSON such as {"name": ..., "arguments": {...}}'
+ToolCall = dict[str, Any]  # as in transformers' messages. One that can't be read has an `error`, and no name.
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str = ""
-    arguments: Any = None
-    problem: str | None = None
-
-
-class Tools:
-    """It keeps no state, so one object serves as every episode's environment."""
-
-    def __init__(
-        self,
-        functions: Sequence[Callable[..., Any]],
-        tokenizer: Any,
-        response_template: Mapping[str, Any] | None,
-        loop: EventLoop,
-        timeout: float,
-    ) -> None:
-        self.schemas = [schema_of(function) for function in functions]
-        self.functions = {each["function"]["name"]: f for each, f in zip(self.schemas, functions, strict=True)}
-        if len(self.functions) < len(functions):
-            raise UsageError(f"Two tools have the same name. The names are: {', '.join(self.functions)}.")
-        self._tokenizer, self._loop, self._timeout = tokenizer, loop, timeout
+class ToolCallParser:
+    def __init__(self, tokenizer: Any, response_template: Mapping[str, Any] | None) -> None:
+        self._tokenizer = tokenizer
         self._response_template = response_template or getattr(tokenizer, "response_template", None)
-        self._require_known_form()
-
-    def _require_known_form(self) -> None:
-        template, _ = prompt_parts(self._tokenizer)
+        template = renderer_of(tokenizer).template
+        template.require()
         if "tools" not in template.variables:
             raise UsageError("The chat template doesn't show the model its tools. Pass another --chat-template.")
         if self._response_template:
             try:
-                self._tokenizer.parse_response("", self._response_template, prefix="")
+                tokenizer.parse_response("", self._response_template, prefix="")
             except (ValueError, TypeError, LookupError) as error:
                 raise UsageError(f"The response_template can't be used: {error}") from None
             return
-        call = ToolCall("tool", {"key": 1})
-        function = {"id": "call00001", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        reply = {"role": "assistant", "content": "", "tool_calls": [function]}
+        call = _call_of({"name": "tool", "arguments": {"key": 1}})
+        reply = {"role": "assistant", "content": "", "tool_calls": [call | {"id": "call00001"}]}
         text = template.try_render([QUESTION, with_arguments(reply, as_json=template.wants_json_arguments)])
         if call not in _tagged_calls(text):
             raise UsageError(
@@ -67,34 +43,85 @@ class Tools:
                 "environment."
             )
 
-    def step(self, reply: Reply) -> Turn:
-        calls = self._parsed_calls(reply) if self._response_template else _tagged_calls(reply)
-        return Turn([self._answer(call) for call in calls], done=not calls)
-
-    def _parsed_calls(self, reply: Reply) -> list[ToolCall]:
-        try:
-            message = self._tokenizer.parse_response(
-                reply.token_ids, self._response_template, prefix=reply.context_ids, tools=self.schemas
-            )
-        except Exception as error:  # it parses whatever the model wrote
-            return [ToolCall(problem=f"the reply can't be read ({error!s:.200})")]
-        calls = message.get("tool_calls") or []
-        return [_call_of(call.get("function", call) if isinstance(call, dict) else call) for call in calls]
-
-    def _answer(self, call: ToolCall) -> Message:
-        is_known = call.name in self.functions
-        if call.problem:
-            content = f"Error: {call.problem}."
-        elif not is_known:
-            content = f"Error: there is no tool named {call.name!r:.100}. The tools are: {', '.join(self.functions)}."
+    def parse(self, text: str, ids: list[int], context: list[int], schemas: list[Any]) -> Message:
+        """The reply's `tool_calls` and the `content` beside them, or nothing if it makes no call."""
+        if not self._response_template:
+            content, calls = TAGGED.sub("", text).strip(), _tagged_calls(text)
         else:
             try:
-                result = resolved(self.functions[call.name](**call.arguments), self._loop, self._timeout)
-                content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+                message = self._tokenizer.parse_response(ids, self._response_template, prefix=context, tools=schemas)
+                content, calls = message.get("content") or "", [*map(_call_of, message.get("tool_calls") or [])]
+            except Exception as error:  # it parses whatever the model wrote
+                content, calls = text, [_unreadable(f"the reply can't be read ({error!s:.200})")]
+        # Mistral's templates want ids of nine letters and digits.
+        calls = [{"id": f"call{number:05d}"} | call for number, call in enumerate(calls, start=1)]
+        return {"content": content, "tool_calls": calls} if calls else {}
+
+
+def _tagged_calls(text: str) -> list[ToolCall]:
+    """A call that is only mentioned in the reasoning is not made."""
+    calls = []
+    for body, closing in TAGGED.findall(reply_after_reasoning(text)):
+        try:
+            calls.append(_call_of(json.loads(body)) if closing else _unreadable("</tool_call> is missing"))
+        except (ValueError, RecursionError):
+            calls.append(_unreadable(FORM))
+    return calls
+
+
+def _call_of(value: Any) -> ToolCall:
+    value = value.get("function", value) if isinstance(value, dict) else value
+    if isinstance(value, dict) and isinstance(value.get("name"), str) and value.keys() <= {"name", "arguments", "id"}:
+        arguments = value.get("arguments", {})
+        if isinstance(arguments, dict):
+            return {"type": "function", "function": {"name": value["name"], "arguments": arguments}}
+    return _unreadable(FORM)
+
+
+def _unreadable(problem: str) -> ToolCall:
+    return {"type": "function", "function": {"name": "", "arguments": {}}, "error": problem}
+
+
+class Toolbox:
+    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
+        if not isinstance(functions, Sequence):
+            raise UsageError("`tools` must be a list of functions.")
+        self.schemas = [schema_of(function) for function in functions]
+        self.functions = {each["function"]["name"]: f for each, f in zip(self.schemas, functions, strict=True)}
+        if len(self.functions) < len(functions):
+            raise UsageError(f"Two tools have the same name. The names are: {', '.join(self.functions)}.")
+
+    async def answer(self, call: ToolCall, run: Callable[..., Awaitable[Any]]) -> Message:
+        """The model is told of its own mistakes, and of a tool's exception."""
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if "error" in call:
+            content = f"Error: {call['error']}."
+        elif name not in self.functions:
+            content = f"Error: there is no tool named {name!r:.100}. The tools are: {', '.join(self.functions)}."
+        else:
+            try:
+                result = await run(self.functions[name], **arguments)
             except Exception as error:
-                content = f"Error: {type(error).__name__}: {error}"
+                result = masked(f"Error: {type(error).__name__}: {error}")
+            content = _as_text(name, result)
         content = content.encode(errors="replace").decode()  # JSON's escapes let a model write half a character
-        return {"role": "tool", "name": call.name if is_known else "error", "content": content}
+        return {"role": "tool", "name": name if name in self.functions else "error", "content": content}
+
+
+def _as_text(name: str, result: Any) -> str:
+    def as_json_value(value: Any) -> Any:
+        kind = type(value)
+        has_no_text = kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__
+        if has_no_text or isinstance(value, bytes | bytearray | memoryview | Iterator) or inspect.isasyncgen(value):
+            raise TypeError(f"a {kind.__name__} has no text to show")
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=str)
+        return value.tolist() if hasattr(value, "tolist") else str(value)  # an array's text leaves out its middle
+
+    try:
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=as_json_value)
+    except (TypeError, ValueError) as error:
+        raise TrainingError(f"The tool {name} must return text or JSON values: {error}.") from None
 
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -106,22 +133,3 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
         raise UsageError(
             f"The tool {function.__name__} can't be described: {error} It needs type hints, and a docstring with Args."
         ) from None
-
-
-def _tagged_calls(text: str) -> list[ToolCall]:
-    """A call that is only mentioned in the reasoning is not made."""
-    calls = []
-    for body, closing in TAGGED.findall(text.rpartition("</think>")[2].partition("<think>")[0]):
-        try:
-            calls.append(_call_of(json.loads(body)) if closing else ToolCall(problem="</tool_call> is missing"))
-        except (ValueError, RecursionError):
-            calls.append(ToolCall(problem=FORM))
-    return calls
-
-
-def _call_of(value: Any) -> ToolCall:
-    if isinstance(value, dict) and isinstance(value.get("name"), str) and value.keys() <= {"name", "arguments", "id"}:
-        arguments = value.get("arguments", {})
-        if isinstance(arguments, dict):
-            return ToolCall(value["name"], arguments)
-    return ToolCall(problem=FORM)

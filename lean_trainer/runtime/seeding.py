@@ -4,8 +4,9 @@ import hashlib
 import os
 import random
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ __all__ = ["seeded_torch"]
 _host_generators = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a forked worker must not inherit the lock from a thread that it lacks
     os.register_at_fork(after_in_child=lambda: globals().update(_host_generators=threading.RLock()))
+_while_waiting: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar("waiting", default=nullcontext)
 
 
 def derive_seed(*key: int | str) -> int:
@@ -43,12 +45,26 @@ def seeded_host(seed: int) -> Iterator[None]:
 @contextmanager
 def seeded_python(seed: int) -> Iterator[None]:
     """The same for Python's and NumPy's generators only. Unlike torch's, they can be seeded beside a training pass."""
-    with _host_generators:
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+    lock = _host_generators
+    if not lock.acquire(blocking=False):
+        with _while_waiting.get()():
+            lock.acquire()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        lock.release()
+
+
+@contextmanager
+def waiting_for_generators(interruptible: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """In the block, this thread waits for its turn inside `interruptible()`, since the other thread may hang."""
+    token = _while_waiting.set(interruptible)
+    try:
+        yield
+    finally:
+        _while_waiting.reset(token)

@@ -1,0 +1,107 @@
+"""What a rollout gives, and how that becomes rows for `Learner.forward_backward`."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lean_trainer.data.chat.messages import Message
+from lean_trainer.errors import TrainingError
+from lean_trainer.models.structure import IGNORE
+
+
+@dataclass
+class Episode:
+    """One try at one row of the data."""
+
+    row: Mapping[str, Any] = field(default_factory=dict)
+    row_number: int = 0  # in the data
+    prompt: Any = None  # what the first call showed the model: text or messages
+    messages: list[Message] = field(default_factory=list)  # all that follows the prompt
+    # `input_ids` and `labels`, one pair for each context. Only sampled tokens are targets, each of them once.
+    sequences: list[dict[str, list[int]]] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # the sampler's, for each of `token_ids`
+    replies: int = 0
+    cut_off: bool = False  # by a limit on tokens
+    error: str | None = None  # why it was lost
+    reward: float | None = None  # None if it is unscored
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by name, before weighting
+    rewards_not_finite: int = 0
+    advantage: float | list[float] | None = None  # one number, or one for each of `token_ids`
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The sampled tokens."""
+        return [label for sequence in self.sequences for label in sequence["labels"] if label != IGNORE]
+
+
+Group = list[Episode]
+Advantages = Callable[[Group], Any]
+
+
+def set_advantages(group: Group, advantages: Advantages) -> None:
+    """The function sees only the scored episodes, and only if there are two to compare. The others get 0."""
+    scored = [episode for episode in group if episode.reward is not None]
+    for episode in group:
+        episode.advantage = 0.0
+    if len(scored) < 2:
+        return
+    values = advantages(scored)
+    if not isinstance(values, Sequence | Tensor | np.ndarray) or len(values) != len(scored):
+        raise TrainingError(f"`advantages` must return a list with {len(scored)} entries, not {values!r:.80}.")
+    for episode, value in zip(scored, values, strict=True):
+        array = np.asarray(value.tolist() if isinstance(value, Tensor) else value, dtype=np.float64)
+        if not np.isfinite(array).all() or (array.ndim and array.shape != (len(episode.token_ids),)):
+            raise TrainingError(
+                "`advantages` must give an episode one finite number, or one for each of its "
+                f"{len(episode.token_ids)} sampled tokens, not {value!r:.80}."
+            )
+        episode.advantage = array.tolist()
+
+
+def has_advantage(group: Group) -> bool:
+    return any(np.any(episode.advantage) for episode in group)
+
+
+def to_rows(groups: Sequence[Group], *, advantages: Advantages | None = None) -> list[dict[str, Any]]:
+    """A row for each context of each episode that wasn't lost. Without `advantages`, episodes keep those they have.
+
+    Beside `input_ids` and `labels`, a row has `advantage`, the sampler's log-probabilities as both `old_logprobs` and
+    `sampler_logprobs`, `episode_length` in sampled tokens, and the numeric columns of the data's row.
+    """
+    for group in groups if advantages else ():
+        set_advantages(group, advantages)  # type: ignore[arg-type]
+    return [row for group in groups for episode in group if not episode.error for row in _rows_of(episode)]
+
+
+def _rows_of(episode: Episode) -> list[dict[str, Any]]:
+    numbers = {name: float(value) for name, value in episode.row.items() if isinstance(value, Real)}
+    rows, start, length = [], 0, len(episode.token_ids)
+    for sequence in episode.sequences:
+        own = slice(start, start := start + len(sequence["labels"]) - sequence["labels"].count(IGNORE))
+        row: dict[str, Any] = {**numbers, **sequence, "episode_length": length}
+        row["old_logprobs"] = row["sampler_logprobs"] = episode.logprobs[own]
+        if episode.advantage is not None:
+            row["advantage"] = episode.advantage[own] if isinstance(episode.advantage, list) else episode.advantage
+        if own.stop > own.start:
+            rows.append(row)
+    return rows
+
+
+def own_copy(value: Any) -> Any:
+    """A copy that a user's function may change. Objects that aren't data, such as a client, stay shared."""
+    if isinstance(value, dict):
+        return {key: own_copy(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [own_copy(item) for item in value]
+    return copy.deepcopy(value) if isinstance(value, set | np.ndarray | Tensor) else value
+
+
+def as_json(value: Any) -> Any:
+    """A copy that JSON can hold, with text in place of anything else."""
+    return json.loads(json.dumps(value, default=str, skipkeys=True))

@@ -1,0 +1,233 @@
+"""Runs one rank's episodes at the same time, each as a coroutine, and passes their calls to the sampler."""
+
+import asyncio
+import itertools
+import math
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from lean_trainer.errors import TrainingError, masked
+from lean_trainer.rl.policy import Call, LimitReached, Policy, start_counting_calls
+from lean_trainer.rl.transcript import BadCall, Exchange, Transcript
+from lean_trainer.runtime.threads import EventLoop, place_in
+from lean_trainer.sampling import Completion
+from lean_trainer.sampling.turns import GATHERING_SECONDS, Request
+
+Agent = Callable[[Policy, Any], Awaitable[Any]]
+CLOSING_SECONDS = 5.0  # how long agents get to clean up after an error
+BLOCKED_SECONDS = 3.0  # after a timeout, an event loop that doesn't answer for this long is blocked
+# In lockstep, the longest silence before the ready calls go ahead. Episodes may wait for each other, as at a pool.
+LOCKSTEP_SECONDS = 30.0
+
+
+@dataclass(eq=False)
+class RunningEpisode:
+    row: Any
+    transcript: Transcript
+    task: asyncio.Task[None] | None = None
+    sampling: int = 0  # its calls that the sampler has yet to answer
+    is_done: bool = False  # its agent has returned
+    timed_out: bool = False
+    result: Any = None
+    error: str | None = None
+    fatal: TrainingError | None = None
+    paused: dict[Exchange, int] = field(default_factory=dict)  # the contexts whose cache the sampler keeps for it
+
+
+class Runner:
+    """The sampler's `Dialogue`. Agents run on the event loop, and all else here on the sampler's thread.
+
+    In `lockstep` the episodes take each turn together, so that the sampler's batches, and with them its rounding, don't
+    depend on timing. Otherwise a slow episode holds up no other.
+    """
+
+    def __init__(
+        self, agent: Agent, episodes: Sequence[RunningEpisode], loop: EventLoop, *, timeout: float, lockstep: bool
+    ) -> None:
+        self._agent, self._loop, self._timeout, self._lockstep = agent, loop, timeout, lockstep
+        self._episodes, self._indices = episodes, {episode: index for index, episode in enumerate(episodes)}
+        self._events: SimpleQueue[tuple[RunningEpisode, Call | None]] = SimpleQueue()  # None: the agent has returned
+        self._deadlines: dict[RunningEpisode, float] = {}  # of those that are running their own code
+        self._ready: list[tuple[RunningEpisode, Exchange]] = []
+        self._sampling: dict[int, tuple[RunningEpisode, Exchange]] = {}  # by context
+        self._released: list[int] = []
+        self._contexts = itertools.count()
+        self._is_closed = False
+
+    def start(self, group_seeds: Sequence[int] | None) -> list[Request]:
+        """The first calls. Given its seed, a group that starts alike shares one request, and so its prompt's work."""
+        self._deadlines = dict.fromkeys(self._episodes, time.monotonic() + self._timeout)
+        self._loop.call_soon(self._start_tasks)
+        if group_seeds is None:
+            return list(filter(None, self.answers(wait=True, gather=GATHERING_SECONDS).values()))
+        self._receive(math.inf)
+        requests, size = [], len(self._episodes) // len(group_seeds)
+        groups = itertools.groupby(
+            self._requests().items(), key=lambda item: self._indices[self._sampling[item[0]][0]] // size
+        )
+        for group, members in groups:
+            contexts, own = zip(*members, strict=True)
+            is_alike = len(own) == size and all(request.prompt == own[0].prompt for request in own)
+            requests += [own[0]._replace(seed=group_seeds[group], episodes=contexts)] if is_alike else own
+        return requests
+
+    def _start_tasks(self) -> None:
+        for episode in self._episodes:
+            episode.task = asyncio.create_task(self._run(episode))
+            episode.task.add_done_callback(partial(self._report_end, episode))
+
+    async def _run(self, episode: RunningEpisode) -> None:
+        start_counting_calls()
+        try:
+            episode.result = await self._agent(Policy(partial(self._submit, episode)), episode.row)
+        except LimitReached:
+            pass
+        except TrainingError as error:
+            episode.fatal = error
+        except BaseException as error:  # sys.exit() too
+            cause = masked(repr(error))
+            place = place_in(traceback.extract_tb(error.__traceback__))
+            episode.error = episode.error or f"it raised {cause:.300} at {place}"
+
+    def _submit(self, episode: RunningEpisode, call: Call) -> None:
+        if self._is_closed:
+            raise BadCall("This episode is over.")
+        self._events.put((episode, call))
+
+    def _report_end(self, episode: RunningEpisode, _: object) -> None:
+        self._events.put((episode, None))
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._deadlines) + len(self._ready) + len(self._released)
+
+    def reply(self, context: int, completion: Completion) -> None:
+        episode, exchange = self._sampling.pop(context)
+        episode.paused[exchange] = context
+        episode.sampling -= 1
+        exchange.call.result.set_result(episode.transcript.complete(exchange, completion))
+        if episode.is_done:
+            self._release(episode)
+        elif not episode.sampling:
+            self._deadlines[episode] = time.monotonic() + self._timeout
+
+    def answers(self, *, wait: bool, gather: float) -> dict[int, Request | None]:
+        if self._lockstep and not wait:
+            return {}
+        if self._lockstep:
+            self._receive_in_lockstep()
+        while wait and self._deadlines and not (self._ready or self._released):
+            self._receive(math.inf, first_only=True)
+        self._receive(gather)
+        if wait and not (self._ready or self._released):  # all wait for the sampler, which needs their slots
+            for episode in self._episodes:
+                self._release(episode)
+        requests, released, self._released = self._requests(), self._released, []
+        return {**dict.fromkeys(sorted(released)), **requests}
+
+    def _receive_in_lockstep(self) -> None:
+        while self._deadlines and self._lockstep:
+            self._lockstep = self._receive(LOCKSTEP_SECONDS, first_only=True) or not self._ready
+        self._loop.blocked_at(BLOCKED_SECONDS)  # lets an agent that makes several calls at once make them all
+
+    def _requests(self) -> dict[int, Request]:
+        """A call goes on in its parent's context, unless another has."""
+        requests, ready, self._ready = {}, self._ready, []
+        for episode, exchange in sorted(ready, key=lambda pair: (self._indices[pair[0]], pair[1].seed)):
+            context = episode.paused.pop(exchange.parent) if exchange.parent in episode.paused else next(self._contexts)
+            self._sampling[context] = episode, exchange
+            limit = episode.transcript.max_new_tokens(exchange)
+            requests[context] = Request(list(exchange.ids), exchange.seed, limit, [context])
+        return requests
+
+    def _receive(self, seconds: float, *, first_only: bool = False) -> bool:
+        """Take in calls and ends, waiting up to `seconds` for agents that are at work. Returns whether any came."""
+        end, has_come = time.monotonic() + seconds, False
+        while True:
+            may_wait = self._deadlines and not (first_only and has_come)
+            # Deadlines are added in their order, so the first is the earliest.
+            until = min(end, next(iter(self._deadlines.values()))) if may_wait else 0.0
+            try:
+                self._handle(*self._events.get(timeout=max(0.0, until - time.monotonic())))
+                has_come = True
+            except Empty:
+                if not self._time_out() and (not may_wait or time.monotonic() >= end):
+                    return has_come
+
+    def _handle(self, episode: RunningEpisode, call: Call | None) -> None:
+        if episode.fatal:
+            raise episode.fatal
+        if call is None:
+            self._end(episode)
+            return
+        try:
+            if episode.is_done or episode.timed_out:
+                raise BadCall("This episode is over.")
+            self._ready.append((episode, episode.transcript.add(call)))
+        except (BadCall, LimitReached) as error:
+            call.result.set_exception(error)
+        except BaseException:
+            call.result.set_exception(BadCall("The run has failed."))
+            raise
+        else:
+            episode.sampling += 1
+            self._deadlines.pop(episode, None)
+
+    def _end(self, episode: RunningEpisode) -> None:
+        episode.is_done = True
+        self._deadlines.pop(episode, None)
+        self._release(episode)
+
+    def _release(self, episode: RunningEpisode) -> None:
+        self._released += episode.paused.values()
+        episode.paused.clear()
+
+    def _time_out(self) -> bool:
+        """Cancel the agents that are past their deadline, and give up on those that are past it again."""
+        now = time.monotonic()
+        late = list(itertools.takewhile(lambda episode: self._deadlines[episode] <= now, self._deadlines))
+        if late and (place := self._loop.blocked_at(BLOCKED_SECONDS)):
+            raise TrainingError(
+                f"Async code blocks the event loop at {place}, so no episode can go on (step_timeout). Make that "
+                "function a plain one, which gets a thread, or await the call."
+            )
+        if not late or not self._events.empty():  # they may only have been held up by another
+            return bool(late)
+        for episode in late:
+            del self._deadlines[episode]
+            if episode.timed_out:
+                self._end(episode)
+            else:
+                episode.timed_out, episode.error = True, episode.error or "it took too long (step_timeout)"
+                self._deadlines[episode] = time.monotonic() + self._timeout
+                self._loop.call_soon(partial(_cancel, episode))
+        return True
+
+    def close(self) -> None:
+        """After an error: cancel the agents, and give them a moment to clean up."""
+        self._is_closed = True
+        running = {episode for episode in self._episodes if not episode.is_done}
+        for episode in running:
+            self._loop.call_soon(partial(_cancel, episode))
+        calls = [exchange.call for _, exchange in (*self._ready, *self._sampling.values())]
+        end = time.monotonic() + CLOSING_SECONDS
+        with suppress(Empty):
+            while running:
+                episode, call = self._events.get(timeout=max(0.0, end - time.monotonic()))
+                if call:
+                    calls.append(call)
+                else:
+                    running.discard(episode)
+        for call in calls:  # a plain function can't be cancelled, and would wait for ever
+            call.result.set_exception(BadCall("The run has failed."))
+
+
+def _cancel(episode: RunningEpisode) -> None:
+    if episode.task:
+        episode.task.cancel()
