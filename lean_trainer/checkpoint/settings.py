@@ -12,9 +12,9 @@ RENAMED = {"algorithm": "optim"}
 # Settings that name files, by the setting that holds a hash of what is in them. Moving a file changes nothing.
 BY_CONTENT = {
     "starting_model": ("model", "revision"),
-    "train_data": ("data",),
+    "train_data": ("data", "chat_template"),
+    "train_corpus": ("data",),
     "eval_data_hash": ("eval_data", "eval_rows"),
-    "chat_template_hash": ("chat_template",),
     "user_code": ("reward", "environment", "tool", "agent"),
 }
 # After a change in one of these, evaluation results can't be compared with earlier ones.
@@ -39,7 +39,10 @@ def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, 
     before, now = as_stored(stored), as_stored(current)
     names = [name for name in now if name in before and MASK not in (before[name], now[name])]
     same = {name for name in names if before[name] == now[name]}
-    same |= {path for content in same & BY_CONTENT.keys() for path in BY_CONTENT[content]}
+    hashes = {name for name in same & BY_CONTENT.keys() if now[name] is not None}
+    if "train_corpus" in now:  # a stream, of which train_data covers only the first rows
+        hashes.discard("train_data")
+    same |= {path for name in hashes for path in BY_CONTENT[name]}
     return {name: _phrase(name, before[name], now[name]) for name in names if name not in same}
 
 

@@ -328,8 +328,8 @@ class Trainer:
             groups = zip(self.learner.optimizer.param_groups, self._group_rates, strict=True)
             settings["optimizer"] = [{key: g[key] for key in kept if key in g} | {"lr": rate} for g, rate in groups]
         settings |= {"train_data": loader.fingerprint(), "trainable_tensors": self._trainable_tensors}
-        if corpus := loader.corpus_fingerprint():
-            settings["train_corpus"] = corpus
+        if loader.length is None:
+            settings["train_corpus"] = loader.corpus_fingerprint()
         if identity := self.strategy.ranks.on_main(partial(model_identity, self.model)):
             settings["starting_model"] = identity
         return settings | self.algorithm.learning_settings()
