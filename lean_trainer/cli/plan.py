@@ -1,34 +1,34 @@
-"""`--dry-run`: the recipe's own dry run, then the memory that the real run will need."""
+"""`--dry-run`: the recipe's own dry run, then the bytes that one device will hold at the peak of a training step.
+
+tests/test_memory_plan.py compares the plan with real runs, and docs/memory.md gives the results.
+"""
 
 import logging
 import math
 import os
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from lean_trainer import rl
 from lean_trainer.cli.layout import Layout
-from lean_trainer.cli.memory import FP32, Job, Memory, estimate
-from lean_trainer.cli.model_size import ModelSize, empty_model, model_size
+from lean_trainer.cli.workload import PROMPT_LENGTH, ModelSize, Workload
 from lean_trainer.errors import UsageError, printable
-from lean_trainer.kernels import CpuKernels, CudaKernels, Kernels
-from lean_trainer.learner.learner import DTYPES, default_precision
-from lean_trainer.loading import load_config
-from lean_trainer.models.lora import add_lora
-from lean_trainer.recipe_parts import DecoderFlags
+from lean_trainer.kernels import CpuKernels
+from lean_trainer.kernels.cpu.short_attention import MAX_SCORES
+from lean_trainer.models.loading import empty_model, load_config
+from lean_trainer.models.lora import add_lora, import_peft
+from lean_trainer.models.source import AdapterBase
+from lean_trainer.recipes.flags import DecoderFlags
+from lean_trainer.recipes.helpers import with_lora
 from lean_trainer.strategies import SingleDevice, Strategy
-from lean_trainer.strategies.deepspeed_config import ZeroConfig
-from lean_trainer.trainer.config import DEFAULTS, TrainConfig
+from lean_trainer.trainer.config import TrainConfig
 
 logger = logging.getLogger("lean_trainer")
-GIB = 2**30
-# Assumed where no flag says.
-ROW_LENGTH, PROMPT_LENGTH, GPU_MEMORY = 1024, 256, 80 * GIB
-# The defaults of GRPOTrainer and LocalSampler.
-GRPO_BATCH_SIZE, SAMPLER_ROWS = 8, 256
+FP32, GIB = 4, 2**30  # bytes
+GPU_MEMORY = 80 * GIB  # assumed, for the sampler's default budget
+SAMPLER_ROWS = 256  # LocalSampler's default
 
 
 def dry_run(recipe: Any, config: Any, layout: Layout) -> None:
@@ -51,148 +51,210 @@ def _show_plan(config: Any, layout: Layout, strategy: Strategy) -> None:
         if strategy.is_main:
             logger.warning("No memory plan. %s", printable(str(error)))
         return
-    plan = Plan(config, layout, model)
+    base = AdapterBase.read(config.model, revision=getattr(config, "revision", None))
+    with torch.device("meta"):
+        if base:  # --model is an adapter, whose training goes on
+            adapter = import_peft().PeftConfig.from_pretrained(config.model, revision=getattr(config, "revision", None))
+            model = import_peft().get_peft_model(model, replace(adapter, inference_mode=False))
+        elif isinstance(config, DecoderFlags):
+            model = with_lora(config, model)
+        else:
+            model = add_lora(model, getattr(config, "lora_rank", 0))
+    quantized = bool(getattr(config, "quantize", None) or (base and base.quantization))
+    table = _table(Workload(config, layout, model, quantized=quantized))
     if strategy.is_main:
-        print(plan.table())
+        print(table)
 
 
 def _empty_model(config: Any, strategy: Strategy) -> Any:
     if not isinstance(config, TrainConfig) or not isinstance(name := getattr(config, "model", None), str | os.PathLike):
         raise UsageError("It reads the config of --model, and this run builds its own model.")
-    trust = getattr(config, "trust_remote_code", False)
-    revision = getattr(config, "revision", None)
-    return empty_model(load_config(name, strategy=strategy, trust_remote_code=trust, revision=revision), trust)
-
-
-class Plan:
-    """Works out from the flags what one rank will do. `model` has no weights."""
-
-    def __init__(self, config: Any, layout: Layout, model: Any) -> None:
-        self.config, self.layout = config, layout
-        self.on_gpu = layout.device == "cuda" or (layout.device is None and torch.cuda.is_available())
-        self.kernels: type[Kernels] = CudaKernels if self.on_gpu else CpuKernels
-        self.samples = isinstance(config, rl.GRPOConfig)
-        self.samples_here = self.samples and not getattr(config, "sampler_url", None)
-        self.pairs = isinstance(config, rl.DPOConfig)
-        self.lora_rank = getattr(config, "lora_rank", 0)
-
-        self.zero = None
-        self.tp, self.cp = layout.tp or (layout.ranks if layout.strategy == "tp" else 1), layout.cp or 1
-        if layout.strategy == "deepspeed":
-            self.zero = _zero_config(layout)
-            self.tp = self.zero.tp
-        self.data_parallel_size = layout.ranks // (self.tp * self.cp)
-        self.settings = self._settings()
-
-        self.model: ModelSize = model_size(
-            model,
-            adapt=config.adapted if isinstance(config, DecoderFlags) else partial(add_lora, rank=self.lora_rank),
-            compute=DTYPES[self.settings["precision"]],
-            nf4=bool(getattr(config, "quantize", None)),
-            tp=self.tp,
-        )
-        length = getattr(config, "max_length", None) or ROW_LENGTH
-        if self.samples:
-            length = config.max_episode_tokens or PROMPT_LENGTH + config.max_new_tokens * (config.max_turns or 1)
-        positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        self.row_length = min(length, positions or length)
-        self.job = self._job()
-        self.memory: Memory = estimate(self.model, self.job)
-
-    def _settings(self) -> dict[str, Any]:
-        """As `TrainConfig.filled` would give them, though it needs the real strategy."""
-        settings = {name: getattr(self.config, name) for name in ("batch_size", "micro_batch_size", "algorithm")}
-        settings["precision"] = None if self.config.precision == "auto" else self.config.precision
-        if self.zero:
-            settings = self.zero.fill(settings, self.data_parallel_size)
-        defaults = DEFAULTS | {"precision": "bf16" if self.on_gpu else "fp32"}
-        if self.on_gpu and torch.cuda.is_available():
-            defaults["precision"] = default_precision(torch.device("cuda"))
-        if self.samples:
-            defaults["batch_size"] = GRPO_BATCH_SIZE
-        return {name: value or defaults.get(name) for name, value in settings.items()}
-
-    def _job(self) -> Job:
-        config, layout = self.config, self.layout
-        compute_bytes = FP32 if self.settings["precision"] == "fp32" else 2
-        replicas = layout.replicas or 1
-        uses_reference = self.pairs or (self.samples and bool(config.kl_coefficient))
-        return Job(
-            strategy=layout.strategy or "single",
-            on_gpu=self.on_gpu,
-            compute_bytes=compute_bytes,
-            moments=0 if self.settings["algorithm"] == "sgd" else 2,
-            shards=layout.ranks // replicas if layout.strategy == "fsdp2" else self.data_parallel_size,
-            tp=self.tp,
-            replicas_on_device=replicas if layout.strategy == "dp" and not self.on_gpu else 1,
-            zero_stage=self.zero.stage if self.zero else 0,
-            zero_options=self.zero.zero_section(self.model.shapes) if self.zero else {},
-            tokens=math.ceil(self._micro_batch_tokens() / self.cp),
-            row_length=self.row_length,
-            activation_checkpointing=config.activation_checkpointing,
-            has_reference=uses_reference and not self.lora_rank,
-            cache_bytes=self._cache_bytes(compute_bytes) if self.samples_here else None,
-        )
-
-    def _rows_per_device(self) -> int:
-        devices = (self.layout.replicas or 1) if self.layout.strategy == "dp" else self.data_parallel_size
-        return math.ceil(self.settings["batch_size"] / devices)
-
-    def _micro_batch_tokens(self) -> int:
-        """With every row at full length. A row, or a DPO pair, is never split, even if it is over the limits."""
-        smallest = 2 if self.pairs else 1
-        sequences = self._rows_per_device() * (self.config.group_size if self.samples else smallest)
-        sequences = min(sequences, self.settings["micro_batch_size"] or sequences)
-        budget = self.config.micro_batch_tokens or max(self.kernels.micro_batch_tokens * self.cp, 2 * self.row_length)
-        return max(smallest * self.row_length, min(budget, sequences * self.row_length))
-
-    def _cache_bytes(self, compute_bytes: int) -> float:
-        config = self.config
-        prompts = math.ceil(self.settings["batch_size"] / self.data_parallel_size)
-        rows = min(prompts * config.group_size, SAMPLER_ROWS)
-        tokens = rows * max(self.row_length - PROMPT_LENGTH, config.max_new_tokens) + min(prompts, rows) * PROMPT_LENGTH
-        needed = tokens * self.model.cached_per_token * (compute_bytes if self.on_gpu else FP32)
-        if config.sampler_cache_gib:
-            return min(needed, config.sampler_cache_gib * GIB)
-        return min(needed, GPU_MEMORY / 4 if self.on_gpu else CpuKernels.cache_budget)
-
-    def table(self) -> str:
-        memory, job = self.memory, self.job
-        prompts = f" (prompts of {PROMPT_LENGTH} are assumed)" if self.samples else ""
-        rows = [
-            ("weights", memory.weights, ""),
-            ("gradients", memory.gradients, ""),
-            ("optimizer", memory.optimizer, ""),
-            ("activations", memory.activations, f"{job.tokens:,} tokens, in rows of {job.row_length:,}{prompts}"),
-        ]
-        if self.samples or self.pairs:
-            rows.append(("reference", memory.reference, ""))
-        if self.samples_here:
-            rows.append(("sampler", memory.sampler, "a whole copy of the model"))
-            rows.append(("sampler cache", memory.sampler_cache, "never held together with the activations"))
-        rows.append(("peak", memory.peak, ""))
-        if memory.offloaded:
-            rows.append(("host memory", memory.offloaded, "offloaded by each rank"))
-
-        strategy = f"ZeRO stage {job.zero_stage}" if self.zero else job.strategy
-        unit, unit_bytes = ("GiB", GIB) if memory.peak >= GIB else ("MiB", 2**20)
-        lines = [
-            f"\nMemory for one {'GPU' if self.on_gpu else 'CPU process'}: {self.model.parameters:,} parameters, "
-            f"{self.settings['precision']}, {strategy}, {self.layout.ranks} rank(s)",
-            *(f"  {part:<14}{size / unit_bytes:>9,.2f} {unit}  {note}".rstrip() for part, size, note in rows),
-        ]
-        if self.on_gpu:
-            lines.append("An estimate of tensors only, never checked on a GPU. Leave room for CUDA and its allocator.")
-        else:
-            lines.append("An estimate of tensors only. To plan for GPUs, even with none here, add --device cuda.")
-        return "\n".join(lines)
-
-
-def _zero_config(layout: Layout) -> ZeroConfig:
+    trust, revision = getattr(config, "trust_remote_code", False), getattr(config, "revision", None)
+    model_config = load_config(name, strategy=strategy, trust_remote_code=trust, revision=revision)
     try:
-        zero = ZeroConfig(layout.deepspeed_source(), stage=layout.zero_stage, tp=layout.tp)
-    except ModuleNotFoundError as error:
-        raise UsageError(f"Reading a DeepSpeed file needs the `deepspeed` extra ({error}).") from None
-    if layout.ranks % zero.tp or (zero.tp > 1 and zero.stage == 3):
-        raise UsageError(f"tp={zero.tp} must divide the {layout.ranks} rank(s), and goes with ZeRO stages 0 to 2.")
-    return zero
+        model = empty_model(model_config, trust_remote_code=trust)
+    except ValueError as error:
+        raise UsageError(f"Can't build a language model from the config: {str(error).splitlines()[0]}") from None
+    if not hasattr(model.config.get_text_config(decoder=True), "hidden_size"):
+        raise UsageError(f"{type(model_config).__name__} has no hidden_size.")
+    return model.to(model_config.dtype or torch.float32)
+
+
+def _table(work: Workload) -> str:
+    memory, lengths = estimate(work), f"{work.tokens:,} tokens, in rows of {work.row_length:,}"
+    if work.is_grpo:
+        lengths += f" (prompts of {PROMPT_LENGTH} are assumed)"
+    elif getattr(work.config, "max_length", 0) is None:
+        lengths += " (assumed: for longer rows, add --max-length)"
+    rows = [
+        ("weights", memory.weights, ""),
+        ("gradients", memory.gradients, ""),
+        ("optimizer", memory.optimizer, ""),
+        ("activations", memory.activations, lengths),
+    ]
+    if work.is_grpo or work.is_dpo:
+        rows.append(("reference", memory.reference, ""))
+    if work.has_sampler:
+        rows.append(("sampler", memory.sampler, "a whole copy of the model"))
+        rows.append(("sampler cache", memory.sampler_cache, "never held together with the activations"))
+    rows.append(("peak", memory.peak, ""))
+    if memory.offloaded:
+        rows.append(("host memory", memory.offloaded, "offloaded by each rank"))
+
+    strategy = f"ZeRO stage {work.zero_stage}" if work.zero else work.strategy
+    unit, unit_bytes = ("GiB", GIB) if memory.peak >= GIB else ("MiB", 2**20)
+    lines = [
+        f"\nMemory for one {'GPU' if work.on_gpu else 'CPU process'}: {work.model.parameters:,} parameters, "
+        f"{work.settings['precision']}, {strategy}, {work.layout.ranks} rank(s)",
+        *(f"  {part:<14}{size / unit_bytes:>9,.2f} {unit}  {note}".rstrip() for part, size, note in rows),
+    ]
+    if work.on_gpu:
+        lines.append("An estimate of tensors only, never checked on a GPU. Leave room for CUDA and its allocator.")
+    else:
+        lines.append("An estimate of tensors only. To plan for GPUs, even with none here, add --device cuda.")
+    return "\n".join(lines)
+
+
+@dataclass
+class Memory:
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0  # or the temporaries that follow them, if those are larger
+    reference: float = 0
+    sampler: float = 0
+    sampler_cache: float = 0
+    offloaded: float = 0  # to the host, from a GPU
+
+    @property
+    def peak(self) -> float:
+        """The sampler frees its cache before the training passes, so only the larger of the two counts."""
+        kept = self.weights + self.gradients + self.optimizer + self.reference + self.sampler
+        return kept + max(self.activations, self.sampler_cache)
+
+
+def estimate(work: Workload) -> Memory:
+    model = work.model
+    if work.strategy == "fsdp2":
+        memory = _fsdp2(model, work)
+    elif work.zero and work.zero_stage:
+        memory = _zero(model, work, work.zero.zero_section(model.shapes))
+    else:
+        memory = _unsharded(model, work)
+    memory.activations = max(memory.activations, _activations(model, work) * _copies_on_device(work))
+    if not work.has_reference:
+        memory.reference = 0
+    if work.has_sampler:
+        copies = 1 if work.on_gpu else 2  # a CPU also keeps the weights in oneDNN's layout
+        memory.sampler = copies * work.compute_bytes * (model.parameters - model.in_4_bits)  # it shares those
+        memory.sampler_cache = _sampler_cache(model, work)
+    return memory
+
+
+def _copies_on_device(work: Workload) -> int:
+    return work.replicas if work.strategy == "dp" and not work.on_gpu else 1  # DP's replicas all share the CPU
+
+
+def _moments(work: Workload) -> int:
+    return 0 if work.settings["optim"] == "sgd" else 2
+
+
+def _unsharded(model: ModelSize, work: Workload) -> Memory:
+    """One device, DP, DDP, TP and ZeRO stage 0: fp32 weights, with a half-precision copy for mixed precision."""
+    trained = model.local_trained
+    half = work.compute_bytes if work.compute_bytes < FP32 else 0
+    gradient_copies = 2 if work.strategy == "ddp" else 1  # DDP's buckets are a second copy
+    # Once the activations are freed, the half weights' gradients take their place, or ZeRO's all-reduce buffer.
+    after_backward = max(half * trained, FP32 * min(trained, 500_000_000) if work.strategy == "deepspeed" else 0)
+    return Memory(
+        weights=(model.local_bytes + half * model.local_in_fp32) * _copies_on_device(work),
+        gradients=FP32 * trained * gradient_copies,
+        optimizer=FP32 * _moments(work) * trained,
+        activations=after_backward,
+        reference=model.local_bytes,
+    )
+
+
+def _fsdp2(model: ModelSize, work: Workload) -> Memory:
+    parameters, trained = model.local_parameters, model.local_trained
+    gathered = model.outside_blocks + 2 * model.largest_block  # the block in use, and the next one
+    reducing = (work.compute_bytes + FP32) * trained / parameters  # for each weight: its whole gradient, and a copy
+    return Memory(
+        weights=model.local_bytes / work.shards + work.compute_bytes * gathered,
+        gradients=FP32 * trained / work.shards + reducing * model.largest_block,
+        optimizer=FP32 * _moments(work) * trained / work.shards,
+        activations=reducing * model.outside_blocks,  # reduced last, once the activations are freed
+        reference=model.local_bytes / work.shards,
+    )
+
+
+def _zero(model: ModelSize, work: Workload, options: dict[str, Any]) -> Memory:
+    """Stages 1 to 3: weights in the compute type, and a shard of fp32 master weights."""
+    parameters, trained = model.local_parameters, model.local_trained
+    shard = FP32 * trained / work.shards
+    bucket = FP32 * options["reduce_bucket_size"]
+    working = work.compute_bytes * parameters / (work.shards if work.zero_stage == 3 else 1)
+    memory = Memory(weights=working + shard, gradients=shard, optimizer=_moments(work) * shard, reference=working)
+    if work.zero_stage == 1:
+        memory.gradients += FP32 * trained + bucket
+    else:
+        memory.gradients += bucket
+        # Reducing a bucket copies it twice. By then the backward pass has freed that share of the activations.
+        share = min(1, bucket / (FP32 * trained))
+        memory.activations = 2 * share * FP32 * trained + (1 - share) * _activations(model, work)
+    if work.zero_stage == 3:
+        # DeepSpeed keeps a weight gathered if the backward pass will soon need it. These are its defaults.
+        kept = min(options.get("max_live_parameters", 1e9), options.get("max_reuse_distance", 1e9))
+        in_use = model.largest_block + options.get("prefetch_bucket_size", 5e7)
+        memory.weights += work.compute_bytes * min(parameters, kept + in_use)
+    if work.on_gpu and "offload_optimizer" in options:
+        memory.offloaded += 3 * shard + memory.optimizer  # the master weights, their gradients, and a staging copy
+        memory.weights -= shard
+        memory.gradients -= shard
+        memory.optimizer = 0
+    elif "offload_optimizer" in options:
+        memory.gradients += shard
+    if work.on_gpu and "offload_param" in options:
+        memory.offloaded += working * (2 if work.has_reference else 1)
+        memory.weights -= working
+        memory.reference = 0
+    return memory
+
+
+def _activations(model: ModelSize, work: Workload) -> float:
+    """What the forward pass of one micro-batch keeps for the backward pass, as a Llama's does without compiling."""
+    has_half_weights = work.strategy == "fsdp2" or work.zero_stage > 0  # the others use autocast
+    residual_bytes = work.compute_bytes if has_half_weights else FP32
+    # An RMSNorm keeps its input in fp32, its normalised input and its output. The CPU's bf16 kernel keeps less.
+    cpu_half = work.compute_bytes < FP32 and not work.on_gpu
+    norm_bytes = residual_bytes + work.compute_bytes if cpu_half else FP32 + 2 * residual_bytes
+    per_token: float = 2 * model.blocks * model.width * norm_bytes
+    # A gated MLP keeps four tensors for its three matrices, and attention about as many for each of its own.
+    per_token += 4 / 3 * model.inner_width * work.compute_bytes / work.tp
+    if model.is_encoder_decoder or (cpu_half and work.row_length**2 <= MAX_SCORES):  # the attention weights are kept
+        per_token += model.attention_heads * work.row_length * work.compute_bytes / work.tp
+    if work.config.activation_checkpointing:  # each block's input, and everything for the one being recomputed
+        per_token = model.blocks * model.width * residual_bytes + per_token / model.blocks
+    return work.tokens * per_token + _head(model, work)
+
+
+def _head(model: ModelSize, work: Workload) -> float:
+    logits = work.tokens * model.vocabulary
+    if model.is_encoder_decoder:  # the model's own loss keeps all its logits, their log-softmax and its gradient
+        return logits * (work.compute_bytes + 2 * FP32)
+    chunk, strip = min(logits, work.kernels.chunk_logits), min(logits, work.kernels.strip_logits)
+    trains_head = model.local_trained == model.local_parameters
+    gradient_bytes = FP32 + work.compute_bytes if logits > chunk else FP32  # the sum so far, and one chunk's part
+    weight_gradient = gradient_bytes * model.vocabulary * model.width if trains_head else 0
+    return chunk * work.compute_bytes + 2 * strip * FP32 + weight_gradient
+
+
+def _sampler_cache(model: ModelSize, work: Workload) -> float:
+    config, prompts = work.config, math.ceil(work.settings["batch_size"] / work.data_parallel_size)
+    rows = min(prompts * config.group_size, SAMPLER_ROWS)
+    tokens = rows * max(work.row_length - PROMPT_LENGTH, config.max_new_tokens) + min(prompts, rows) * PROMPT_LENGTH
+    needed = tokens * model.keys_and_values * (work.compute_bytes if work.on_gpu else FP32)
+    default_budget = GPU_MEMORY / 4 if work.on_gpu else CpuKernels.cache_budget
+    return min(needed, (config.sampler_cache_gib or 0) * GIB or default_budget)

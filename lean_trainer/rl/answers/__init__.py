@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from lean_trainer.errors import UsageError
 from lean_trainer.rl.answers.final_answer import hash_marks, last_statement, marked_answers, reply_of
 from lean_trainer.rl.answers.math_worker import equivalent
+from lean_trainer.rl.answers.reasoning import reply_after_reasoning
 from lean_trainer.rl.answers.values import WORD, Value, counted_nouns, read_formula, read_number, tidy
 
-__all__ = ["INSTRUCTION", "answer_reward", "format_reward"]
+__all__ = ["answer_reward", "format_reward", "reply_after_reasoning"]
 
 INSTRUCTION = "Reason step by step, then end with a line of the form '#### <answer>'."
 MAX_GOLD_WORDS = 15  # No reply would repeat a longer text word for word.

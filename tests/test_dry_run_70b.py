@@ -55,7 +55,7 @@ class RealBookkeeping(TorchDispatchMode):
             return function(*args, **kwargs)
 
 
-def rehearse(layout, depth):
+def dry_run(layout, depth):
     dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=RANKS)
     strategy = LAYOUTS[layout][0](device="cpu")
     gather_objects = dist.all_gather_object
@@ -98,7 +98,7 @@ def rehearse(layout, depth):
 @pytest.mark.parametrize("depth", [2, pytest.param(80, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_70b_llama_takes_a_step_as_one_of_64_ranks(layout, depth):
-    ((total, block, updated, peaks),) = run_ranks(1, rehearse, layout, depth, deadline=600)
+    ((total, block, updated, peaks),) = run_ranks(1, dry_run, layout, depth, deadline=600)
     print(layout, {phase: f"{peak / GIB:.1f} GiB" for phase, peak in peaks.items()})
     pieces, outside = LAYOUTS[layout][1], total - depth * block
     assert 80 * block + outside == 70_553_706_496
