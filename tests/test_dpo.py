@@ -9,7 +9,7 @@ from helpers import assert_close, decoder, plain_dpo, plain_dpo_train, preferenc
 from resumable import fit, metrics
 
 from lean_trainer import UsageError
-from lean_trainer.cli.command import run
+from lean_trainer.cli import main
 from lean_trainer.models import add_lora
 from lean_trainer.rl import DPOConfig, DPOTrainer
 
@@ -101,6 +101,7 @@ def test_the_reference_is_the_starting_policy_after_a_resume(tmp_path, rank):
     [
         ({"prompt": "A?", "chosen": "B"}, {}, "the rejected side is missing"),
         ({"prompt": "A?", "chosen": None, "rejected": "C"}, {}, "the chosen side is missing"),
+        (PAIRS[0] | {"margin": 0.5}, {}, "has a `margin`"),
         (PAIRS[0] | {"rejected_labels": None}, {}, "has no `rejected_labels`"),
         (PAIRS[0] | {"chosen_labels": [-100] * len(PAIRS[0]["chosen_labels"])}, {}, "its chosen side has no target"),
         (
@@ -119,7 +120,7 @@ def test_a_bad_row_is_named_before_the_first_step(row, options, message):
 
 @pytest.mark.slow
 def test_the_recipe_learns_its_built_in_task(tmp_path):
-    run(["dpo", f"--output-dir={tmp_path}"])
+    main(["dpo", f"--output-dir={tmp_path}"])
     before, first, *_, last = metrics(tmp_path)
     assert_close([before["eval_loss"], first["loss"]], [math.log(2)] * 2)
     assert last["loss"] < 0.4 and last["eval_loss"] < 0.4 and last["eval_accuracy"] > 0.9

@@ -25,10 +25,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lean_trainer import Trainer, builtin
-from lean_trainer.cli import flags, main, recipe_files
-from lean_trainer.cli.model_size import empty_model
-from lean_trainer.cli.plan import PROMPT_LENGTH, Plan
-from lean_trainer.data.preferences import SIDES
+from lean_trainer.cli import main, recipe_files
+from lean_trainer.cli.plan import estimate
+from lean_trainer.cli.workload import PROMPT_LENGTH, Workload
 from lean_trainer.models import add_lora
 from lean_trainer.rl import DPOTrainer, GRPOTrainer
 
@@ -62,7 +61,7 @@ SLOW = [
     (2, "llama", f"{ZERO} 3 --precision bf16"),
 ]
 FOR_THE_DOCS = [
-    (1, "llama", "sft --max-length 1024 --batch-size 4 --algorithm sgd"),
+    (1, "llama", "sft --max-length 1024 --batch-size 4 --optim sgd"),
     (1, "llama", f"{SFT} --strategy dp --replicas 2"),
     (2, "llama", f"{GRPO} --strategy fsdp2 --precision bf16"),
     (2, "llama", f"{DPO} --strategy fsdp2 --precision bf16"),
@@ -122,13 +121,17 @@ def planned_and_measured(kind, command):
     """The peak of the second step, when the optimizer has its state. Every row has the length that the plan assumes."""
     model_config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
     name, *words = shlex.split(command)
-    config, layout, _ = flags.parse(recipe_files.load(name), name, [*words, "--device=cpu", "--max-steps=2"])
-    strategy, plan = layout.build(), Plan(config, layout, empty_model(model_config))
+    config, layout, _ = recipe_files.parse_flags(
+        recipe_files.load(name), name, [*words, "--device=cpu", "--max-steps=2"]
+    )
+    strategy = layout.build()
     generator = torch.Generator().manual_seed(0)
     length = getattr(config, "max_length", PROMPT_LENGTH)
     ids = torch.randint(40, 120, (2 * config.batch_size, length), generator=generator).tolist()
     loader = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-    peaks = []
+    with torch.device("meta"):
+        empty = add_lora(loader.from_config(model_config), config.lora_rank)
+    planned, peaks = estimate(Workload(config, layout, empty)).peak, []
 
     def note_peak(trainer, record):
         gc.collect()
@@ -152,12 +155,14 @@ def planned_and_measured(kind, command):
             Trainer(model, config, train_data=rows, **options).fit()
         elif name == "dpo":
             rows = [{"chosen_input_ids": row, "rejected_input_ids": row[::-1]} for row in ids]
-            rows = [row | {f"{side}_labels": row[f"{side}_input_ids"] for side in SIDES} for row in rows]
+            rows = [
+                row | {f"{side}_labels": row[f"{side}_input_ids"] for side in ("chosen", "rejected")} for row in rows
+            ]
             DPOTrainer(model, config, train_data=rows, **options).fit()
         else:
             rows = [{"prompt": "".join(map(chr, row))} for row in ids]
             GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=first_id, train_data=rows, **options).fit()
-    return plan.memory.peak, peaks[-1]
+    return planned, peaks[-1]
 
 
 def first_id(completion_ids):
@@ -270,6 +275,22 @@ def test_the_plan_reads_the_revision_asked_for(tmp_path, monkeypatch, capsys):
         main([str(tmp_path / "mine.py"), "--model=me/llama", f"--revision={commit}", "--dry-run"])
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(cached / commit))
         assert f"{model.num_parameters():,} parameters" in capsys.readouterr().out
+
+
+def test_an_adapter_is_planned_as_one(tmp_path, capsys):
+    def optimizer_line(*words):
+        main(["sft", "--dry-run", *words])
+        return re.search(r"optimizer.*", capsys.readouterr().out)[0]
+
+    for part in (transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)), builtin.byte_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    for part in (
+        add_lora(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base"), 8),
+        builtin.byte_tokenizer(),
+    ):
+        part.save_pretrained(tmp_path / "adapter")
+    new_adapter = optimizer_line(f"--model={tmp_path}/base", "--lora-rank=8")
+    assert optimizer_line(f"--model={tmp_path}/adapter") == new_adapter != optimizer_line(f"--model={tmp_path}/base")
 
 
 def test_a_recipe_that_builds_its_own_model_gets_no_plan(capsys, caplog):

@@ -1,6 +1,5 @@
 """Direct preference optimisation as an algorithm: a step widens the margin between chosen and rejected replies."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lean_trainer.data.loader import Batch
-from lean_trainer.data.origins import row_name, sourced
+from lean_trainer.data.files.rows import row_at, row_name
 from lean_trainer.data.preferences import SIDES, PreferenceEncoder
 from lean_trainer.errors import UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.learner.passes import balanced_share
-from lean_trainer.objectives.tokens import Tokens
+from lean_trainer.objectives.rows import Tokens
 from lean_trainer.rl.config import DPOConfig
 from lean_trainer.rl.reference import Reference
 from lean_trainer.trainer.algorithm import Algorithm, Record
@@ -56,7 +55,7 @@ class DPO(Algorithm):
     def check(self, data: Any, title: str) -> None:
         if hasattr(data, "__len__"):
             for number in range(min(len(data), CHECKED_PAIRS)):
-                self._sides(sourced(data, number, data[number]), number, title)
+                self._sides(row_at(data, number), number, title)
 
     def learning_settings(self) -> Record:
         return {"template_arguments": dict(self.template_arguments or {})}
@@ -93,6 +92,8 @@ class DPO(Algorithm):
     def _sides(self, row: Any, number: int, title: str) -> list[Record]:
         try:
             columns = row if isinstance(row, Mapping) and "chosen_input_ids" in row else self._tokenized(row)
+            if columns.get("margin") is not None:
+                raise UsageError("it has a `margin`, which the loss would ignore. Remove that column.")
             return [self._side(columns, side) for side in SIDES]
         except UsageError as error:
             raise UsageError(f"{row_name(row, number, title)}: {error}") from None
@@ -119,5 +120,6 @@ class DPO(Algorithm):
     def _encoder(self) -> PreferenceEncoder:
         if self.tokenizer is None:
             raise UsageError("it isn't tokenised, and DPOTrainer was given no tokenizer.")
-        limit = self.config.max_length or sys.maxsize
-        return PreferenceEncoder(self.tokenizer, max_length=limit, template_arguments=self.template_arguments)
+        return PreferenceEncoder(
+            self.tokenizer, max_length=self.config.max_length, template_arguments=self.template_arguments
+        )
