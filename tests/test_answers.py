@@ -9,15 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from lean_trainer.rl.answers import (
-    INSTRUCTION,
-    answer_reward,
-    format_reward,
-    math_worker,
-)
+from lean_trainer.rl.answers import answer_reward, format_reward, math_worker
 from lean_trainer.rl.answers.final_answer import MAX_REPLY
 from lean_trainer.rl.answers.math_worker import WORKER, Worker
 
+INSTRUCTION = "Reason step by step, then end with a line of the form '#### <answer>'."
 TOWER = "9^{9^{9^9}}"
 
 # Each row is a gold, the outputs that are right, and the outputs that are wrong.
@@ -47,6 +43,7 @@ PLAIN = [
             "#### $72/hour",
             "#### 72 cm^2",
             "#### 72°",
+            r"He gave \boxed{72} wrong answers.",
             "#### 72 square feet",
             "#### 72 more red t-shirts than Tom",
             "#### 72 students did not pass",
@@ -192,6 +189,7 @@ FORMULAS = [
     (r"\frac{\pi}{2}", [r"\boxed{\frac{1}{2}\pi}", "#### pi/2 radians", "#### 0.5π"], [r"#### \pi/4 + \pi/4"]),
     (r"\frac{\sqrt{2}}{2}", [r"\boxed{\frac{1}{\sqrt{2}}}", r"So it is $\sqrt{2}/2$."], [r"It is not $\sqrt{2}/2$."]),
     (r"\frac{1+\sqrt{5}}{2}", [r"\boxed{\frac12 + \frac{\sqrt5}{2}}"], [r"\boxed{\frac{1+\sqrt{2+3}}{2}}"]),
+    ("3c", [r"#### c \cdot 3"], ["#### 3"]),
     ("2^{10}", ["#### 1024"], ["#### 512 + 512"]),
     ("(3, -2)", [r"\boxed{\left(3,-2\right)}", "#### (x, y) = (3, -2)"], ["#### (1 + 2, -2)", "#### (-2, 3)"]),
     ("y = 2x - 3", ["#### y = -3 + 2x", "#### y=2x-3"], ["#### y = 2x + 3"]),

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer.data.loader import Batch
 from lean_trainer.data.files.rows import row_at, row_name
-from lean_trainer.data.preferences import SIDES, PreferenceEncoder
+from lean_trainer.data.loader import Batch
+from lean_trainer.data.rows import SIDES
+from lean_trainer.data.tokenize import PreferenceEncoder
 from lean_trainer.errors import UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.learner.passes import balanced_share

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lean_trainer.data.chat import encode_chat
+from lean_trainer.data.chat.renderer import encode_chat
 from lean_trainer.errors import UsageError
 from lean_trainer.models.loading import Name, load_model, load_tokenizer
 from lean_trainer.models.structure import max_positions
@@ -74,6 +74,6 @@ class RewardModel:
             for turn in completion
         ]
         if self.tokenizer.chat_template:
-            return {"input_ids": encode_chat(self.tokenizer, [*prompt, *completion], as_prompt=False)}
+            return {"input_ids": encode_chat(self.tokenizer, [*prompt, *completion])}
         texts = ("\n".join(str(turn["content"]) for turn in turns) for turns in (prompt, completion))
         return self.tokenizer(*texts, split_special_tokens=True, verbose=False)

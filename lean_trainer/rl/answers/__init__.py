@@ -14,10 +14,11 @@ from lean_trainer.rl.answers.values import WORD, Value, counted_nouns, read_form
 
 __all__ = ["answer_reward", "format_reward", "reply_after_reasoning"]
 
-INSTRUCTION = "Reason step by step, then end with a line of the form '#### <answer>'."
 MAX_GOLD_WORDS = 15  # No reply would repeat a longer text word for word.
 # Times, dates, scores and ranges. As formulas, 2:30 would equal 1:15, and 2-1 would equal 3-2.
 NOT_ARITHMETIC = re.compile(r"\d:\d\d|^\d+(?: ?- ?\d+)+(?: [a-z ]+)?$|\d{4}-\d\d-\d\d|\d+/\d+/\d+")
+# x = 5 is no plain 5, since y = 5 doesn't answer it, and the c of 3c is no unit.
+ALGEBRA = re.compile(r"[A-Za-z].*=|\d(?!(?:[ck]m|[km]?g|ml|mph|[ap]m|st|nd|rd|th)$)[a-z]{1,3}$")
 # A gold that is one of a few choices makes only those choices its kind.
 CHOICES = ("yes|no", "true|false", r"[a-z]")
 
@@ -95,8 +96,7 @@ def _gold_of_text(source: str) -> Gold:
     if re.search(r"[\d\\+=^/<>]", text) and not NOT_ARITHMETIC.search(text):
         nouns = counted_nouns(text)
         formula = read_formula(text, nouns=nouns, is_equation=True)
-        is_equation = formula and re.match(r"[^=]*[A-Za-z].*=", text)  # y = 5 doesn't answer x = 5
-        value = formula if is_equation else read_number(text, nouns=nouns) or formula
+        value = formula if formula and ALGEBRA.search(text) else read_number(text, nouns=nouns) or formula
     if not all(answers) or (value is None and len(WORD.findall(text)) > MAX_GOLD_WORDS):
         raise UsageError(
             f"No final answer was found in {source!r:.80}. Give a number, a formula or a few words, alone or marked "
@@ -171,6 +171,3 @@ def _is_copied(given: Value, gold: Value, question: str) -> bool:
 def _symbols(text: str) -> str:
     text = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{", r"\1/{", text).replace("√", "sqrt").replace("**", "^")
     return re.sub(r"\\(?:left|right|cdot|times)|[\s\\{}()$*\u00d7]", "", text)
-
-
-with_instruction = lambda row: {"prompt": [*row["prompt"][:-1], row["prompt"][-1] | {"content": f"{row['prompt'][-1]['content']}\n{INSTRUCTION}"}]}  # noqa: E501, E731 # fmt: skip # MOVED

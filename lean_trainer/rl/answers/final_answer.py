@@ -25,7 +25,7 @@ HEDGE_BEFORE = re.compile(
 )
 HEDGE_AFTER = re.compile(
     rf"\W*(?:{DOUBT})\b"  # 'or ...'
-    rf"|\W*(?:(?:this|that|which|it|is|was) ){{0,3}}(?:{VERDICT})\b"  # 'That is wrong'
+    rf"|\W*(?:(?:this|that|which|it|is|was) ){{0,3}}(?:{VERDICT})\b(?! \w+s\b)"  # 'That is wrong'
     rf"|.*?\b(?:{DOUBT}|actually|wait)\W+(?:[a-z']+\W+){{0,2}}\d"  # 'Wait, it is 73'
     r"|[\s,]+[\d.]+(?:[,\n]|\Z)",  # a list of guesses
     re.I | re.S,

@@ -69,9 +69,9 @@ _CHANGES = (
 _WORD = rf"(?!{_CHANGES})[a-z][a-z'\u2019-]+\b"
 _BE = r"(?:is|are|was|were|be|been|equals?|(?:it|that)['\u2019]s)\b"
 _VERB = (
-    rf"(?!times)(?:(?-i:{_WORD}(?:(?<=[a-rtv-z]s)|(?<=ed)|(?<=ing)|(?<=ew)|(?<=ught)))|(?:had|have|ate|broke|came|cost|cut"
-    r"|did|drank|drove|earn|found|gave|given|get|got|kept|left|lost|made|make|need|paid|pay|put|ran|read|rode|saw|sent"
-    r"|set|slept|sold|spend|spent|take|taken|took|went|won|wrote)\b)"
+    rf"(?!times)(?:(?-i:{_WORD}(?:(?<=[a-rtv-z]s)|(?<=ed)|(?<=ing)|(?<=ew)|(?<=ught)))|(?:had|have|ate|broke|came"
+    r"|cost|cut|did|drank|drove|earn|found|gave|given|get|got|kept|left|lost|made|make|need|paid|pay|put|ran|read|rode"
+    r"|saw|sent|set|slept|sold|spend|spent|take|taken|took|went|won|wrote)\b)"
 )
 _AUXILIARY = r"(?:s?he|they|we|will|would|can|could|must|should|to|ha[sd]|have)(?: still| only| also| then| each)?"
 _OBJECT = (
@@ -103,8 +103,8 @@ SHORT_UNITS = {
 }
 UNIT = re.compile(
     rf"(?!(?:is|as|was|has|this|does|seems|looks)$){_WORD}(?<=[^su]s)|{'|'.join([*SHORT_UNITS, *SHORT_UNITS.values()])}"
-    r"|[a-z]*(?:men|people|children|fish)|teeth|sheep|deer|geese|mice|fruit|dice|year|mile|inch|pair|[ap]\.?m|[cf]|bc|ad"
-    r"|[b-df-hj-np-tv-xz]{2,3}"  # mph, kWh, the end of 72nd
+    r"|[a-z]*(?:men|people|children|fish)|teeth|sheep|deer|geese|mice|fruit|dice|year|mile|inch|pair"
+    r"|[ap]\.?m|[cf]|bc|ad|[b-df-hj-np-tv-xz]{2,3}"  # mph, kWh, the end of 72nd
 )
 PHRASE = re.compile(
     r"$|(?:in|for|per|an?|each|every|of|on|at|to|from|with|after|before|during|by|out of|this|that|last|next|now|today"
