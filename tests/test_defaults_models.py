@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from lean_trainer import Learner, ModelLoss, SingleDevice, TrainConfig, Trainer, UsageError, load_model, load_tokenizer
 from lean_trainer.cli.command import run
 from lean_trainer.models import FrozenCopy, add_lora
+from lean_trainer.rl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 CPU = SingleDevice(device="cpu")
 ROWS = token_rows(4)
@@ -317,6 +318,18 @@ def test_a_processor_is_exported_with_its_templates_stop_token():
     assert (
         words.convert_tokens_to_ids("<end>") in transformers.GenerationConfig.from_pretrained("run/final").eos_token_id
     )
+
+
+def test_dpo_and_grpo_take_a_processor():
+    words = tokenizer()
+    template, words.chat_template = words.chat_template, None
+    processor, settings = TextProcessor(words, chat_template=template), {"max_steps": 1, "save_every": None}
+    pairs = [{"prompt": CHAT[:1], "chosen": "yo", "rejected": "no"}]
+    DPOTrainer(decoder(), DPOConfig(output_dir="dpo", **settings), tokenizer=processor, train_data=pairs).fit()
+    config = GRPOConfig(output_dir="grpo", group_size=2, max_new_tokens=2, **settings)
+    options = {"train_data": [{"prompt": CHAT[:1]}], "rewards": lambda completions: [0.0, 1.0]}
+    GRPOTrainer(decoder(), config, tokenizer=processor, **options).fit()
+    assert [load_tokenizer(path, strategy=CPU).chat_template for path in ("dpo/final", "grpo/final")] == [template] * 2
 
 
 def test_a_tokenizer_that_cannot_be_exported_is_refused_before_training():

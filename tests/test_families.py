@@ -28,7 +28,7 @@ REFUSED = {
     *(f"{name}ForCausalLM" for name in ("Mvp", "PLBart", "Pegasus", "ProphetNet", "TrOCR", "Whisper")),
     *("PaliGemmaForConditionalGeneration", "XLMWithLMHeadModel", "XLNetLMHeadModel"),
 }
-# Their own cache gives other results than a whole forward pass.
+# Their own `generate` gives other probabilities than their forward pass.
 NOT_SAMPLED = {
     *(f"{name}ForCausalLM" for name in ("Camembert", "Data2VecText", "Moshi", "Roberta", "RobertaPreLayerNorm")),
     *(f"{name}ForCausalLM" for name in ("XLMRoberta", "XLMRobertaXL")),

@@ -197,7 +197,8 @@ class _DefaultDtype(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        given = [getattr(each, "dtype", each) for each in (*args, *(kwargs or {}).values())]
-        is_asked_for = function is Tensor.float or any(each is torch.float32 for each in given)
+        given = [*args, *(kwargs or {}).values()]
+        given += [each for group in given if isinstance(group, list | tuple) for each in group]  # as `cat` takes
+        is_asked_for = function is Tensor.float or any(getattr(each, "dtype", each) is torch.float32 for each in given)
         is_default = isinstance(result, Tensor) and result.dtype == torch.float32 and not is_asked_for
         return result.to(self.dtype) if is_default else result
