@@ -72,6 +72,12 @@ def test_a_setting_that_your_own_optimizer_would_ignore_is_refused(setting):
     assert train(**setting)["step"] == 1
 
 
+@pytest.mark.parametrize("setting", [{"eps": 1e-5, "optim": "sgd"}, {"final_lr": 1e-6}], ids=str)
+def test_a_setting_that_the_optimizer_or_the_schedule_would_ignore_is_refused(setting):
+    with pytest.raises(UsageError, match=next(iter(setting))):
+        Trainer(Regressor(), TrainConfig(**setting), train_data=regression_rows(4))
+
+
 @pytest.mark.parametrize(
     ("recipe", "flag", "default"),
     [

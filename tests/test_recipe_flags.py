@@ -8,8 +8,8 @@ import transformers
 from helpers import assert_close, decoder, tokenizer
 from safetensors.torch import load_file
 
-from lean_trainer import TrainingError, UsageError, builtin
-from lean_trainer.cli.command import run
+from lean_trainer import builtin
+from lean_trainer.cli import main
 
 SIDES = ("chosen", "rejected")
 TEMPLATE = (
@@ -37,7 +37,7 @@ def write(name, rows):
 
 
 def lean_train(command):
-    run(command.split())
+    main(command.split())
 
 
 def test_sources_of_different_shapes_are_counted_and_mixed(capsys):
@@ -62,7 +62,7 @@ def test_a_mix_resumes_to_the_unbroken_run(command):
     command += " --batch-size 25 --eval-rows 2 --data-weights 1 2"
     lean_train(f"{command} --max-steps 6 --output-dir whole")
     lean_train(f"{command} --max-steps 2 --output-dir broken")
-    with pytest.raises(UsageError, match="data_weights was"):
+    with pytest.raises(SystemExit, match="data_weights was"):
         lean_train(f"{command}.5 --max-steps 6 --output-dir broken")
     lean_train(f"{command} --max-steps 6 --output-dir broken")
     assert_close(load_file("broken/final/model.safetensors"), load_file("whole/final/model.safetensors"), 0)
@@ -73,13 +73,13 @@ def test_pretraining_honours_refuses_or_names_other_columns(capsys):
     lean_train("pretrain_gpt2 --data a.jsonl --dry-run")
     assert "  Not used: url\nHeld out: 0 rows\n⟦yes<eos>⟧" in capsys.readouterr().out
     write("a.jsonl", [{"text": "A cat: <image>", "images": ["cat.png"]}])
-    with pytest.raises(UsageError, match=r"Row 0 of a\.jsonl can't be used: the column `images`"):
+    with pytest.raises(SystemExit, match=r"Row 0 of a\.jsonl can't be used: the column `images`"):
         lean_train("pretrain_gpt2 --data a.jsonl")
 
 
 def test_a_bad_row_of_a_stream_is_named_by_its_place_in_the_file():
     write("bad.jsonl", [{"text": {"a": 1} if n == 46 else "Some text."} for n in range(100)])
-    with pytest.raises(UsageError, match=r"Row 46 of bad\.jsonl can't be used"):
+    with pytest.raises(SystemExit, match=r"Row 46 of bad\.jsonl can't be used"):
         lean_train("pretrain_gpt2 --data lines.jsonl bad.jsonl")
 
 
@@ -93,7 +93,7 @@ def test_evaluation_files_need_not_have_every_column(capsys):
 def test_a_reward_that_raises_names_the_row_in_its_file():
     Path("mine.py").write_text("def picky(answer):\n    return [1 / (gold != 'r7') for gold in answer]\n")
     flags = "--columns prompt=ticket --eval-rows 0 --batch-size 64 --reward mine.py:picky"
-    with pytest.raises(TrainingError, match=r"row 7 of tickets\.csv"):
+    with pytest.raises(SystemExit, match=r"row 7 of tickets\.csv"):
         lean_train(f"{GRPO} --data pairs.jsonl tickets.csv {flags}")
 
 
@@ -173,13 +173,16 @@ def test_grpo_samples_from_prompts_in_the_given_template(monkeypatch):
     assert {tokenizer().decode(ids)[:20] for ids in prompts} == {"(no thinking)[user]p"}
     assert transformers.AutoTokenizer.from_pretrained("out/final").chat_template == THINKING
     Path("a.jinja").write_text(f"Edited. {THINKING}")
-    with pytest.raises(UsageError, match="other settings: chat_template_hash was"):
+    with pytest.raises(SystemExit, match="other settings: chat_template_hash was"):
         lean_train(f"{GRPO} --data pairs.jsonl {flags}")
 
 
 def test_escapes_in_rows_and_file_names_are_shown_escaped(capsys):
     write("a\x1b[2J.jsonl", [{"question": "Why\x1b[2J?", "answer": "1\x9b", "\x1b[2J": 1}] * 10)
-    for command in (f"{GRPO} --data a*.jsonl pairs.jsonl --eval-data a*.jsonl", "sft --data a*.jsonl pairs.jsonl --dry-run"):
+    for command in (
+        f"{GRPO} --data a*.jsonl pairs.jsonl --eval-data a*.jsonl",
+        "sft --data a*.jsonl pairs.jsonl --dry-run",
+    ):
         lean_train(command)
         shown = capsys.readouterr().out
         assert r"Why\x1b[2J?" in shown
@@ -202,7 +205,7 @@ def test_a_revision_reaches_every_load(recipe, monkeypatch):
     write("rows.jsonl", [rows.get(recipe, {"prompt": "a", "answer": "1"} if "grpo" in recipe else {"text": "ab"})])
     flags = "--max-new-tokens 1 --group-size 2" if "grpo" in recipe else ""
     flags += " --dry-run" if recipe == "grpo_tools" else ""  # this template can't show a call
-    with pytest.raises(UsageError, match="Can't load"):
+    with pytest.raises(SystemExit, match="Can't load"):
         lean_train(f"{recipe} --model a/b --data rows.jsonl {flags}")
     lean_train(f"{recipe} --model a/b --revision v1 --data rows.jsonl {flags}")
 
@@ -237,7 +240,7 @@ def test_a_revision_reaches_every_load(recipe, monkeypatch):
 def test_a_flag_that_cannot_work_is_refused(command, message):
     Path("a.jinja").write_text(TEMPLATE)
     Path("broken.jinja").write_text("{{ messages }}\n{% endfor %}")
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(SystemExit, match=message):
         lean_train(command)
 
 

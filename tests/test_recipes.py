@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from test_accelerate_config import TRL
 
 from lean_trainer import SingleDevice, TrainConfig, UsageError, builtin
-from lean_trainer.cli.command import run
+from lean_trainer.cli import main
 
 RECIPES = ("sft", "seq2seq", "pretrain_gpt2")
 
@@ -41,7 +41,7 @@ def write(name, rows):
 
 
 def lean_train(command):
-    run(command.split())
+    main(command.split())
 
 
 def records(folder):
@@ -86,7 +86,10 @@ def test_dry_run_counts_marks_the_targets_and_writes_nothing(capsys):
     ("command", "shown"),
     [
         ("seq2seq --data seq2seq.jsonl", "Data: 50 rows, 600 tokens, 650 targets"),
-        ("pretrain_gpt2 --data pretrain_gpt2.jsonl --max-length 31 --eval-rows 0", "50 rows, 1,550 tokens, 1,500 targets"),
+        (
+            "pretrain_gpt2 --data pretrain_gpt2.jsonl --max-length 31 --eval-rows 0",
+            "50 rows, 1,550 tokens, 1,500 targets",
+        ),
         ("grpo_qwen", "Data: 9,744 rows"),
     ],
 )
@@ -205,7 +208,7 @@ def test_a_wrong_input_is_an_error_that_names_it(command, message):
     for name, model in (("decoder", decoder()), ("pair", builtin.small_bert_to_bert(tokenizer(), 0))):
         model.save_pretrained(name)
         tokenizer().save_pretrained(name)
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(SystemExit, match=message):
         lean_train(command)
 
 
@@ -221,7 +224,7 @@ def test_a_default_yields_to_a_deepspeed_file_and_a_typed_flag_contradicts_it():
 def with_a_deepspeed_file(folder):
     command = "sft --data sft.jsonl --output-dir run --device cpu --strategy deepspeed --deepspeed-config zero.json"
     for typed in ("--batch-size 32", "--lr 2e-5", "--lr 3e-3", "--optim adamw"):  # each equals a default
-        with pytest.raises(UsageError, match="contradicts"):
+        with pytest.raises(SystemExit, match="contradicts"):
             run_in(folder, [f"{command} {typed}"])
     run_in(folder, [command])
 

@@ -153,7 +153,10 @@ class TrainConfig:
             if self.is_set(name):  # to None, which asks for the default
                 changes[name] = getattr(type(self), name)
         unset = {name: value for name, value in (self._defaults or {}).items() if name not in changes}
-        return replace(self, **changes, _defaults=unset)
+        config = replace(self, **changes, _defaults=unset)
+        if config.final_lr and config.schedule == "constant":  # checked only now, since the file may give the schedule
+            raise UsageError("final_lr is where decay ends, and the schedule is constant. Choose linear or cosine.")
+        return config
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "_defaults"}

@@ -14,6 +14,9 @@ DEFAULT_LR = "own"  # MOVED
 
 
 def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory:
+    for name in ("betas", "eps"):
+        if config.optim == "sgd" and getattr(config, name) != getattr(TrainConfig, name):
+            raise UsageError(f"{name} is a setting of Adam, and optim is 'sgd'. For momentum, pass your own optimizer.")
     # Decided now, since a strategy may flatten the parameters. A few biases and norms have two dimensions, as in T5.
     matrices = {
         name
