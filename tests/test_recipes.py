@@ -238,6 +238,7 @@ def test_a_config_knows_what_it_was_given():
     assert (filled.batch_size, filled.lr, filled.precision) == (32, 0.2, "fp32")
     assert filled.filled(SingleDevice(device="cpu"), lr=0.3) == filled
     assert TrainConfig(lr=None, batch_size=None).filled(SingleDevice(device="cpu"), lr=0.2).batch_size == 32
+    assert TrainConfig(max_steps=None).filled(SingleDevice(device="cpu"), max_steps=9).max_steps is None
     with pytest.raises(UsageError, match="no field rate"):
         config.with_defaults(rate=1)
 

@@ -142,21 +142,27 @@ class TrainConfig:
 
         Those fields then count as set. A file that contradicts a field that was set is an error.
         """
-        defaults = {name: value for name, value in defaults.items() if value != "own"}  # MOVED
-        given = {name: getattr(self, name) if self.is_set(name) else None for name in (*FILE_SETTINGS, *defaults)}
-        if self.precision == "auto":
-            given["precision"] = None
+        config = self._without_nones()
+        given = {name: getattr(config, name) for name in (*FILE_SETTINGS, *defaults) if config.is_set(name)}
+        if config.precision == "auto":
+            given.pop("precision", None)
             defaults.setdefault("precision", default_precision(strategy.device))
-        settled = given | strategy.fill({name: given[name] for name in FILE_SETTINGS})
-        changes = defaults | {name: value for name, value in settled.items() if value is not None}
-        for name in settled.keys() - changes.keys():
-            if self.is_set(name):  # to None, which asks for the default
-                changes[name] = getattr(type(self), name)
-        unset = {name: value for name, value in (self._defaults or {}).items() if name not in changes}
-        config = replace(self, **changes, _defaults=unset)
+        from_file = strategy.fill({name: given.get(name) for name in FILE_SETTINGS})
+        changes = defaults | given | {name: value for name, value in from_file.items() if value is not None}
+        unset = {name: value for name, value in (config._defaults or {}).items() if name not in changes}
+        config = replace(config, **changes, _defaults=unset)
         if config.final_lr and config.schedule == "constant":  # checked only now, since the file may give the schedule
             raise UsageError("final_lr is where decay ends, and the schedule is constant. Choose linear or cosine.")
         return config
+
+    def _without_nones(self) -> Self:
+        """None, as in `lr=None`, asks for the default."""
+        defaults = {}
+        for name in FILE_SETTINGS:
+            if getattr(self, name) is None and getattr(TrainConfig, name) is not None:
+                declared = (vars(base).get(name) for base in type(self).__mro__)
+                defaults[name] = next(value for value in declared if value is not None)
+        return replace(self, **defaults, _defaults=(self._defaults or {}) | defaults)
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "_defaults"}

@@ -10,8 +10,6 @@ from lean_trainer.errors import UsageError
 from lean_trainer.strategies.optimizers import OptimizerFactory, optimizer_name
 from lean_trainer.trainer.config import TrainConfig
 
-DEFAULT_LR = "own"  # MOVED
-
 
 def default_optimizer(model: nn.Module, config: TrainConfig) -> OptimizerFactory:
     for name in ("betas", "eps"):
@@ -55,9 +53,6 @@ def refuse_unused_settings(config: TrainConfig, optimizer: torch.optim.Optimizer
                 f"{name}={value!r} is for the default optimizer, and you passed your own ({kind}). "
                 "Set it there, and drop it from the config."
             )
-
-
-warn_of_unused_settings = refuse_unused_settings  # MOVED
 
 
 def group_rates(optimizer: torch.optim.Optimizer) -> list[float]:
