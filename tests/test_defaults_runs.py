@@ -174,6 +174,21 @@ def test_a_changed_model_is_refused_until_accepted(sft):
     assert checkpoints(Path("work")) == named(3, 4)
 
 
+def test_a_changed_reward_file_is_refused_and_a_moved_one_is_not(monkeypatch, tmp_path):
+    def grpo(file):
+        flags = "--max-steps=1 --batch-size=2 --group-size=2 --eval-rows=0 --output-dir=work"
+        main(["grpo_qwen", *flags.split(), f"--reward={file}:check_password"])
+
+    monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a reward adds is removed afterwards
+    code = "def check_password(completions):\n    return list(range(len(completions)))\n"
+    for name, text in (("first.py", code), ("moved.py", code), ("edited.py", code.replace("list", "sorted"))):
+        Path(name).write_text(text)
+    grpo("first.py")
+    grpo("moved.py")
+    with pytest.raises(SystemExit, match="user_code differs in reward check_password"):
+        grpo("edited.py")
+
+
 def test_moving_or_touching_the_inputs_is_no_change(sft):
     sft()
     save_model()
@@ -228,6 +243,23 @@ def test_an_error_that_quotes_a_secret_setting_is_masked():
 
     with pytest.raises(TrainingError, match=r"^The judge doesn't know \*\*\*\.$"):
         judged([refuse])
+
+
+def test_the_command_masks_a_secret_flag_in_a_traceback(monkeypatch, tmp_path, capsys):
+    Path("judged.py").write_text(
+        "import dataclasses, lean_trainer\n"
+        "@dataclasses.dataclass(kw_only=True)\n"
+        "class Config(lean_trainer.TrainConfig):\n"
+        "    judge_api_key: str = ''\n"
+        "def main(config, strategy):\n"
+        "    raise KeyError(config.judge_api_key)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["lean-train", "judged.py", "--judge-api-key=opensesame"])
+    monkeypatch.setenv("RANK", "0")  # under a launcher, the command leaves this process's signal handlers alone
+    with pytest.raises(SystemExit):
+        main()
+    assert capsys.readouterr().err.endswith("KeyError: '***'\n")
 
 
 def test_a_manifest_with_a_secret_in_the_clear_resumes():

@@ -16,10 +16,12 @@ BY_CONTENT = {
     "train_corpus": ("data",),
     "eval_data_hash": ("eval_data", "eval_rows"),
     "user_code": ("reward", "environment", "tool", "agent"),
+    "reward_model_files": ("reward_model",),
+    "response_template_hash": ("response_template",),
 }
 # After a change in one of these, evaluation results can't be compared with earlier ones.
 SCORING = {"eval_data_hash", "eval_data", "eval_rows", "eval_samples", "pass_reward", "beta", "max_new_tokens"}
-SCORING |= {"rewards", "reward_weights", "reward_model", "user_code"}
+SCORING |= {"rewards", "reward_weights", "reward_model", "reward_model_files", "user_code"}
 EXPLANATIONS = {
     "train_data": "train_data is compared as tokens, so it can differ though the files are the same: with another "
     "tokenizer or chat template, or a version of lean_trainer that prepares these rows differently.",
@@ -31,7 +33,11 @@ EXPLANATIONS = {
 def as_stored(settings: Mapping[str, Any]) -> Settings:
     """The settings as JSON values, under today's names and with secrets masked."""
     plain = json.loads(json.dumps(settings, default=str))
-    return masked_settings({RENAMED.get(name, name): value for name, value in plain.items()})
+    plain = {RENAMED.get(name, name): value for name, value in plain.items()}
+    if plain.get("tool_schemas") and plain.get("environment_name") == "<lambda>":  # tools were once an environment
+        plain["environment_name"] = None
+    # A hash is no secret, even that of a reward named `check_password`.
+    return masked_settings(plain) | {name: plain[name] for name in BY_CONTENT if name in plain}
 
 
 def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, str]:
@@ -39,7 +45,7 @@ def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, 
     before, now = as_stored(stored), as_stored(current)
     names = [name for name in now if name in before and MASK not in (before[name], now[name])]
     same = {name for name in names if before[name] == now[name]}
-    hashes = {name for name in same & BY_CONTENT.keys() if now[name] is not None}
+    hashes = {name for name in same & BY_CONTENT.keys() if now[name]}
     if "train_corpus" in now:  # a stream, of which train_data covers only the first rows
         hashes.discard("train_data")
     same |= {path for name in hashes for path in BY_CONTENT[name]}
