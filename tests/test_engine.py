@@ -19,10 +19,12 @@ from lean_trainer.kernels.cpu import CpuKernels
 from lean_trainer.kernels.kv_cache import CacheShape, LayerCache
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.models import add_lora
+from lean_trainer.objectives.causal_lm.probe import enable_packing
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
 from lean_trainer.sampling.drawing import TokenBuffer, draw, exponential_noise, stream_of
 from lean_trainer.sampling.engine import Engine
+from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.engine.scheduler import Scheduler, plan_cache
 from lean_trainer.sampling.turns import Request
@@ -210,6 +212,13 @@ def test_a_prompt_is_stored_once_in_the_compute_type(engines, monkeypatch):
     monkeypatch.setattr(local, "kernels_for", Kernels)
     tokens(loaded(decoder(), dtype=torch.bfloat16), [[5] * 100], SamplingSettings(group_size=8, max_new_tokens=2))
     assert engines[0][1] == (100 + 8 * 2) * (2 * 2 * 2 * 8) * 2  # tokens, layers x (key, value) x heads x dim, bytes
+
+
+def test_a_head_that_is_kept_in_fp32_computes_in_fp32():
+    rule = enable_packing(model := decoder().eval().requires_grad_(False)).rule
+    model.model.bfloat16()
+    hidden = torch.linspace(-1, 1, 32, dtype=torch.bfloat16)[None]
+    assert torch.equal(Network(model, rule).logits(hidden), model.lm_head(hidden.float()))
 
 
 def test_the_memory_goes_back_at_the_end_of_a_rollout(engines):
