@@ -28,6 +28,7 @@ from lean_trainer.data import (
     tokenize_preferences,
     tokenize_rows,
 )
+from lean_trainer.data.loader import Loader
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 CONTROLS = ("<s>", "</s>", "<turn>", "<end>")
@@ -253,6 +254,13 @@ def test_a_null_that_was_written_is_kept_outside_arrow(tmp_path):
         assert '⟦{"name": "find", "arguments": {"word": null}}<end>⟧' in show_row(tokens, make_tokenizer())
 
 
+def test_prompt_rows_keep_the_fingerprint_that_stored_runs_have(tmp_path):
+    row = {"question": "Is 1/2 é?", "answer": "no", "tags": ["a/b", "é"], "tools": [{"name": "add"}]}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    rows = prompt_rows(read_rows(str(path)), make_tokenizer(TOOLS), instruction="Say why.")
+    assert Loader(rows, batch_size=1, seed=0, shuffle=True).fingerprint() == "8fba56dcfcec82d0e34852ffd656aa9a"
+
+
 def test_grpo_samples_from_a_datasets_prompts_as_written():
     class Seen(Exception):
         pass
@@ -403,10 +411,11 @@ def test_published_templates(name):
 def test_published_templates_teach_each_reply_with_its_reasoning(name):
     tokenizer = published(name)
     messages = [turn for n in range(2) for turn in (user(f"Ask{n}?"), assistant(f"<think>Hm{n}</think>Say{n}!"))]
-    result = tokenize_rows([{"messages": [{"role": "system", "content": "Rule9"}, *messages]}], tokenizer)
+    system = [] if name in ("gemma", "mistral_v3") else [{"role": "system", "content": "Rule9"}]  # these refuse one
+    result = tokenize_rows([{"messages": system + messages}], tokenizer)
     found = [re.findall(r"(?:Hm|Say)\d", run) for labels in result.rows["labels"] for run in runs(tokenizer, labels)]
     if "thinking is off" in str(result.summary):
         assert found == [["Say0"], ["Say1"]]
     else:
         assert found == [["Hm0", "Say0"], ["Hm1", "Say1"]]
-    assert all("Rule9" in tokenizer.decode(ids) for ids in result.rows["input_ids"])
+    assert all(("Rule9" in tokenizer.decode(ids)) == bool(system) for ids in result.rows["input_ids"])

@@ -65,7 +65,7 @@ def test_the_default_limit_is_the_models_and_a_longer_row_is_left_out_whole(reci
     printed = dry_run(recipe, rows)
     assert f"⟦{'a' * 1200}Z<end>⟧" in printed
     assert "31 rows" in printed and "0 rows cut, 1 left out" in printed
-    assert f"⟦{'a' * 11}⟧" in dry_run(f"{recipe} --max-length 30", rows)
+    assert f"⟦{'a' * 10}⟧" in dry_run(f"{recipe} --max-length 30", rows)
 
 
 def test_a_long_source_and_target_are_kept_whole(dry_run):

@@ -39,22 +39,20 @@ def prompt_rows(rows: Any, tokenizer: Any = None, *, instruction: str = "") -> A
     if isinstance(rows, datasets.Dataset) and len(rows):
         state = None if tokenizer is None else tokenizer_state(tokenizer)
         return cached_rows(
-            ["prompts", hash_contents(rows), state, instruction], convert_all, retype=_with_compact_json
+            ["prompts", hash_contents(rows), state, instruction], convert_all, retype=_with_compact_prompt
         )[0]
     return list(convert_all())
 
 
-def _with_compact_json(features: Any) -> Any:
-    """Checkpoints hold a hash of these columns' bytes, so their JSON must keep the form that `datasets` writes."""
+def _with_compact_prompt(features: Any) -> Any:
+    """Checkpoints hold a hash of the rows' bytes, so the prompt's JSON must keep the form that `datasets` writes."""
     from lean_trainer.data.files.cache import ExactJson
 
     class CompactJson(ExactJson):
-        def encode_example(self, value: Any) -> str | None:
-            return None if value is None else json.dumps(value, separators=(",", ":"), default=str).replace("/", "\\/")
+        def encode_example(self, value: Any) -> str:
+            return json.dumps(value, separators=(",", ":"), default=str).replace("/", "\\/")
 
-    for name, feature in features.items():
-        if name == "prompt" or isinstance(feature, ExactJson):
-            features[name] = CompactJson()
+    features["prompt"] = CompactJson()
     return features
 
 
