@@ -9,10 +9,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from lean_trainer.checkpoint.files import last_whole
+from lean_trainer.checkpoint.files import DamagedCheckpoint, Saved, file_checksum, last_whole, read_manifest
 from lean_trainer.checkpoint.frozen import repair
-from lean_trainer.checkpoint.manifest import DamagedCheckpoint, Saved, file_checksum, read_manifest
-from lean_trainer.checkpoint.older import absent_towers, current_names
+from lean_trainer.checkpoint.older import absent_encoders, current_names
 from lean_trainer.checkpoint.saving import Save
 from lean_trainer.errors import UsageError
 from lean_trainer.runtime.ranks import Ranks
@@ -84,7 +83,7 @@ class _Tensors(Mapping[str, Tensor]):
         kinds = tuple(f"{prefix}{kind}/" for kind in ("model", "optimizer", "number"))
         renamed = current_names((name.removeprefix(prefix) for name in files if name.startswith(kinds)), strategy.model)
         self.stored_as = {new: prefix + old for old, new in renamed.items()}
-        self.absent = absent_towers(self.stored_as, strategy.model)
+        self.absent = absent_encoders(self.stored_as, strategy.model)
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self.absent:

@@ -17,15 +17,13 @@ from lean_trainer.checkpoint import state as checkpoint
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.learner.passes import FastPaths, Pass
 from lean_trainer.models.lora import adapter_off
-from lean_trainer.models.outputs import Request, WithRouterLoss
 from lean_trainer.models.overrides import module_mode
 from lean_trainer.models.quantized import adopt_quantized
-from lean_trainer.models.structure import has_head, is_decoder, own_config
-from lean_trainer.models.towers import is_multimodal
+from lean_trainer.models.structure import has_head, is_decoder, is_multimodal, own_config
 from lean_trainer.objectives import CausalLM, ModelLoss
-from lean_trainer.objectives.base import Collate, Limits, MicroBatch, Objective
-from lean_trainer.objectives.multimodal import Multimodal
-from lean_trainer.objectives.tokens import Tokens
+from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, WithRouterLoss
+from lean_trainer.objectives.causal_lm import Multimodal
+from lean_trainer.objectives.rows import Tokens
 from lean_trainer.strategies import SingleDevice, StepResult, Strategy
 from lean_trainer.strategies.optimizers import OptimizerFactory, relative_rates
 
@@ -87,7 +85,7 @@ class Learner:
         self.dtype = DTYPES[settings["precision"] or default_precision(strategy.device)]
         self.model, self.steps = model, 0
         self.weights_version = 0  # goes up whenever a step or `load` changes the weights
-        self._limits = Limits(micro_batch_tokens, settings["micro_batch_size"])
+        self._limits = MicroBatchLimits(micro_batch_tokens, settings["micro_batch_size"])
         self.dropout, self._seed, self._pending = dropout, seed, _Pending()
 
         own_config(model)
@@ -127,8 +125,8 @@ class Learner:
         """
         self.optimizer  # noqa: B018 - refuses a learner that can't step before any work is done
         try:
-            request = self._request("logprobs" if loss else "loss", temperature, entropy and loss is not None)
-            return self._accumulate(rows, loss, normalize, request, together)
+            spec = self._output_spec("logprobs" if loss else "loss", temperature, entropy and loss is not None)
+            return self._accumulate(rows, loss, normalize, spec, together)
         except BaseException:
             self.discard_gradients()
             raise
@@ -140,7 +138,7 @@ class Learner:
         self.strategy.discard_gradients()
 
     def _accumulate(
-        self, rows: Sequence[Any], loss: Loss | None, normalize: Normalize, request: Request, together: str | None
+        self, rows: Sequence[Any], loss: Loss | None, normalize: Normalize, spec: OutputSpec, together: str | None
     ) -> dict[str, float]:
         pending = self._pending
         if normalize not in ("tokens", "rows") and not (
@@ -151,7 +149,7 @@ class Learner:
             raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
         sums: dict[str, Any] = {}
         with self._modes(training=loss is None if self.dropout is None else self.dropout, grad=True):
-            work = self._pass(rows, request, together)
+            work = self._pass(rows, spec, together)
             weight = {"tokens": work.weight, "rows": work.rows}[normalize] if isinstance(normalize, str) else normalize
             pending.normalize, pending.calls = normalize, pending.calls + 1
             pending.weight = pending.weight + weight if isinstance(normalize, str) else weight
@@ -232,7 +230,7 @@ class Learner:
         self, rows: Sequence[Any], *, temperature: float = 1.0, entropy: bool = False, together: str | None = None
     ) -> Any:
         """For each row, its targets' log-probabilities, on the CPU. With `entropy`, a second list has the entropies."""
-        scores = self._predict(rows, self._request("logprobs", temperature, entropy), together)
+        scores = self._predict(rows, self._output_spec("logprobs", temperature, entropy), together)
         logprobs = [row[:, 0].contiguous() for row in scores]
         return (logprobs, [row[:, 1].contiguous() for row in scores]) if entropy else logprobs
 
@@ -244,23 +242,23 @@ class Learner:
         """One unpadded entry for each of this rank's rows, on the CPU."""
         if not (callable(output) or output in (None, "tokens", "logprobs", "logits")):
             raise UsageError(f"output must be 'tokens', 'logprobs', 'logits' or a function, not {output!r}.")
-        return self.logprobs(rows) if output == "logprobs" else self._predict(rows, Request(output))
+        return self.logprobs(rows) if output == "logprobs" else self._predict(rows, OutputSpec(output))
 
     def evaluate(self, rows: Sequence[Any]) -> dict[str, float]:
         """The global batch's mean `loss`, and its denominator, `weight`. No gradients are taken."""
         sums: dict[str, Any] = {}
         with self._modes(training=False, grad=False):
-            work = self._pass(rows, Request())
+            work = self._pass(rows, OutputSpec())
             for index in range(work.rounds):
                 with work.round(index) as outputs:
                     for batch, output in outputs:
                         self._summed(rows, None, batch, output, sums)
         return {"loss": self._total(sums).get("loss", 0.0) / (work.weight or 1), "weight": work.weight}
 
-    def _predict(self, rows: Sequence[Any], request: Request, together: str | None = None) -> list[Tensor]:
-        results = [torch.empty(0, 2) if request.at_targets else torch.empty(0)] * len(rows)
+    def _predict(self, rows: Sequence[Any], spec: OutputSpec, together: str | None = None) -> list[Tensor]:
+        results = [torch.empty(0, 2) if spec.at_targets else torch.empty(0)] * len(rows)
         with self._modes(training=False, grad=False):
-            work = self._pass(rows, request, together)
+            work = self._pass(rows, spec, together)
             for index in range(work.rounds):
                 with work.round(index) as outputs:
                     for batch, output in outputs:
@@ -279,18 +277,18 @@ class Learner:
         ):
             yield
 
-    def _pass(self, rows: Sequence[Any], request: Request, together: str | None = None) -> Pass:
+    def _pass(self, rows: Sequence[Any], spec: OutputSpec, together: str | None = None) -> Pass:
         if together is not None and not self.objective.gives_logprobs:
             raise UsageError("`together` is for loss functions, which need a decoder on the CausalLM objective.")
         # Evaluation draws the same random numbers at every step, so that its results can be compared.
         key = (self._seed, self.steps, self._pending.calls) if torch.is_grad_enabled() else (self._seed,)
-        return Pass(self.objective, rows, request, replace(self._limits, together=together), key)
+        return Pass(self.objective, rows, spec, replace(self._limits, together=together), key)
 
-    def _request(self, output: str, temperature: float, entropy: bool) -> Request:
+    def _output_spec(self, output: str, temperature: float, entropy: bool) -> OutputSpec:
         require_in_range("temperature", temperature, above=0)
         if (output != "loss" or temperature != 1) and not self.objective.gives_logprobs:
             raise UsageError("Log-probabilities and loss functions need a decoder on the CausalLM objective.")
-        return Request(output, temperature, entropy)
+        return OutputSpec(output, temperature, entropy)
 
     def named_weights(self, *, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """Copies of the whole weights, one at a time, under the names that checkpoints on the Hub use.
@@ -337,7 +335,7 @@ def _add(sums: dict[str, Any], values: Mapping[str, Tensor]) -> None:
 
 def default_objective(model: nn.Module, collate: Collate | None = None) -> Objective:
     if is_multimodal(model) and not has_head(model, "ForCausalLM"):
-        return ModelLoss(collate) if collate else Multimodal()  # a collator may make inputs for the other towers
+        return ModelLoss(collate) if collate else Multimodal()  # a collator may make inputs for the other encoders
     return CausalLM(collate) if is_decoder(model) else ModelLoss(collate)
 
 

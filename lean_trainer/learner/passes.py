@@ -9,17 +9,14 @@ import torch
 from torch import nn
 
 from lean_trainer.errors import UsageError
-from lean_trainer.kernels.blocks import block_classes
-from lean_trainer.kernels.compiling import Compiler
-from lean_trainer.kernels.half_weights import HalfWeights, cast_weights, using_half_weights
-from lean_trainer.kernels.lora import lora_classes
-from lean_trainer.models.outputs import Request
+from lean_trainer.kernels.compiling import Compiler, block_classes
+from lean_trainer.kernels.linear import HalfWeights, cast_weights, lora_classes, using_half_weights
 from lean_trainer.models.overrides import overriding_classes, overriding_forwards
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import find_blocks
-from lean_trainer.objectives.base import Limits, MicroBatch, Objective
+from lean_trainer.objectives.base import MicroBatch, MicroBatchLimits, Objective, OutputSpec
 from lean_trainer.runtime.private import versions
-from lean_trainer.seeding import derive_seed, seeded_host, seeded_torch
+from lean_trainer.runtime.seeding import derive_seed, seeded_host, seeded_torch
 from lean_trainer.strategies import Strategy
 
 
@@ -27,14 +24,19 @@ class Pass:
     """One pass over a global batch. All ranks run equally many rounds: one with too few micro-batches runs fillers."""
 
     def __init__(
-        self, objective: Objective, rows: Sequence[Any], request: Request, limits: Limits, key: tuple[int, ...]
+        self,
+        objective: Objective,
+        rows: Sequence[Any],
+        spec: OutputSpec,
+        limits: MicroBatchLimits,
+        key: tuple[int, ...],
     ) -> None:
-        self.strategy, self.request = objective.strategy, request
+        self.strategy, self.spec = objective.strategy, spec
         self.key = (*key, self.strategy.data_parallel_rank)
         # A random collator is seeded, since the ranks of a model-parallel group must mask the same tokens.
         seeded = nullcontext() if objective.collate is None else seeded_host(derive_seed("collate", *self.key))
         with self.strategy.ranks.failing_together(), seeded:
-            self.batches = objective.micro_batches(rows, request, limits)
+            self.batches = objective.micro_batches(rows, spec, limits)
         weight, tokens = sum(batch.weight for batch in self.batches), sum(batch.tokens for batch in self.batches)
         counts, *totals = zip(*self.strategy.gather([(len(self.batches), weight, tokens, len(rows))]), strict=True)
         self.weight, self.tokens, self.rows = map(sum, totals)
@@ -54,7 +56,7 @@ class Pass:
         assert self.filler is not None
         inputs = [batch.inputs for batch in batches or [self.filler]]
         with seeded_torch(derive_seed(*self.key, strategy.context_parallel_rank, index), strategy.devices):
-            outputs = strategy.forward(inputs, self.request, last=index == self.rounds - 1)
+            outputs = strategy.forward(inputs, self.spec, last=index == self.rounds - 1)
             yield list(zip(batches, outputs, strict=True)) if batches else [(None, outputs[0])]
 
 

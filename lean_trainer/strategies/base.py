@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.held_types import held_types
 from lean_trainer.models.quantized import four_bit_layers
-from lean_trainer.models.structure import stored_tensors
+from lean_trainer.models.structure import held_types, stored_tensors
 from lean_trainer.runtime.private import multiply_all
 from lean_trainer.runtime.ranks import Ranks, all_gather, pick_device, require_one_rank
 from lean_trainer.strategies.optimizers import LossScale, OptimizerFactory, build_optimizer, parts_of

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.towers import backbone
+from lean_trainer.models.structure import backbone
 from lean_trainer.runtime.ranks import launched_ranks
 from lean_trainer.strategies.shards import DTensorStrategy, tensor_parallel_plan
 

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lean_trainer.errors import TrainingError, UsageError
-from lean_trainer.models.structure import find_blocks, is_decoder, without_peft
-from lean_trainer.models.towers import is_multimodal
+from lean_trainer.models.structure import find_blocks, is_decoder, is_multimodal, without_peft
 from lean_trainer.strategies.deepspeed.private import need_no_compiler
 from lean_trainer.strategies.shards import drops_layers, tensor_parallel_plan
 
@@ -106,7 +105,7 @@ class SamePath:
 
 def require_autotp(model: nn.Module, tp: int) -> None:
     if is_multimodal(model):
-        raise UsageError("AutoTP would cut a multimodal model's other towers too. Use TP, or ZeRO with no tp.")
+        raise UsageError("AutoTP would cut a multimodal model's other encoders too. Use TP, or ZeRO with no tp.")
     if unknown := sorted(set(tensor_parallel_plan(model, tp).values()) - AUTOTP_STYLES):
         title = type(model).__name__
         raise UsageError(f"AutoTP doesn't support the style '{unknown[0]}' in {title}'s plan. Use stage 3, not tp.")
