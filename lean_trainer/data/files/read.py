@@ -153,7 +153,7 @@ def _open_dataset(source: str, split: str, read: Parse, streaming: bool) -> Any:
             return rows
         load = partial(datasets.load_dataset, **where, split=split, streaming=streaming)
         if (rows := load()).info.builder_name == "csv":  # read it again, with every cell as the text that it is
-            names = next(iter(rows), {})
+            names = list(next(iter(rows), ()))
             rows = load(features=datasets.Features(dict.fromkeys(names, datasets.Value("string"))), na_filter=False)
     except UsageError:
         raise
