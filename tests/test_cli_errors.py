@@ -13,7 +13,6 @@ from ranks import run_ranks
 
 from lean_trainer import SingleDevice, TrainingError, UsageError
 from lean_trainer.cli import failures, main, recipe_files
-from lean_trainer.cli.advice import memory_advice
 
 RECIPE = str(Path(__file__).parent / "fixtures/raising_recipe.py")
 SHORT = ["--device=cpu", "--batch-size=2", "--group-size=2", "--max-new-tokens=2"]
@@ -174,7 +173,7 @@ def test_only_a_lack_of_memory_counts_as_one():
     ],
 )
 def test_the_advice_follows_the_flags(command, offered, left_out):
-    advice = memory_advice(*parsed(command)[:2])
+    advice = failures.memory_advice(*parsed(command)[:2])
     assert [flag for flag in f"{offered},{left_out}".split(",") if flag in advice] == offered.split(",")
 
 

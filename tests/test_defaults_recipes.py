@@ -158,11 +158,36 @@ def test_all_of_the_evaluation_file_is_used_unless_a_number_is_typed(flag, count
     assert len(set(Path("numbers.txt").read_text().split()) - {"-1"}) == count
 
 
-def test_a_dry_run_fails_where_the_run_would():
+@pytest.mark.parametrize(("columns", "cause"), [({}, "requires 'answer'"), ({"answer": [1, 2]}, "Row 0 of rows")])
+def test_a_dry_run_fails_where_the_run_would(columns, cause):
     save(decoder(), tokenizer())
-    write("rows.jsonl", [{"prompt": "Why?"}])
-    with pytest.raises(SystemExit, match="requires 'answer'"):
+    write("rows.jsonl", [{"prompt": "Why?", **columns}])
+    with pytest.raises(SystemExit, match=cause):
         lean_train("grpo_qwen --model model --data rows.jsonl --dry-run")
+
+
+USER_CODE = {
+    "--reward": "def mine(completions):\n    return [len(text) * SCALE for text in completions]\n",
+    "--tool": 'def mine(x: int):\n    """Scales.\n\n    Args:\n        x: A number.\n    """\n    return x * SCALE\n',
+    "--environment": "from lean_trainer.rl import Turn\nclass mine:\n    def __init__(self, row): pass\n"
+    "    def step(self, reply): return Turn([], reward=SCALE, done=True)\n",
+    "--agent": "async def mine(policy, row):\n    await policy.generate([2, 3])\n    return SCALE\n",
+    "--loss": "def mine(logprobs, tokens):\n    return -logprobs * tokens['advantage'] * SCALE\n",
+    "--advantages": "def mine(group):\n    return [episode.reward * SCALE for episode in group]\n",
+}
+
+
+@pytest.mark.parametrize(
+    "flag", [flag if flag == "--reward" else pytest.param(flag, marks=pytest.mark.slow) for flag in USER_CODE]
+)
+def test_a_rerun_with_an_edited_file_is_refused(flag):
+    recipe = "grpo_tools" if flag == "--tool" else "grpo_qwen"
+    job = f"{recipe} {flag} mine.py:mine --batch-size 1 --group-size 2 --max-steps 1 --eval-rows 0 --output-dir run"
+    Path("mine.py").write_text(USER_CODE[flag] + "SCALE = 1\n")
+    lean_train(job)
+    Path("mine.py").write_text(USER_CODE[flag] + "SCALE = -1\n")
+    with pytest.raises(SystemExit, match="--accept-changes"):
+        lean_train(job)
 
 
 def exact_match(pairs, text, **generation):
@@ -184,5 +209,6 @@ def test_exact_match_compares_with_the_text_and_not_with_unknown_tokens():
     assert exact_match([("a", "日本"), ("b", "中国"), ("c", "xé"), ("d", "yz")], text) == 0.25
 
 
+@pytest.mark.slow
 def test_exact_match_decodes_greedily_whatever_the_generation_config_says():
     assert exact_match([("a", "xx"), ("b", "y")], tokenizer(), min_length=9, no_repeat_ngram_size=1) == 1

@@ -12,7 +12,6 @@ from transformers.utils.logging import disable_progress_bar
 
 from lean_trainer.cli import failures, recipe_files
 from lean_trainer.cli.accelerate_config import with_accelerate_config
-from lean_trainer.cli.advice import memory_advice
 from lean_trainer.cli.launch import ADDRESS, SECONDS_AFTER_FAILURE, launch, run_as_rank
 from lean_trainer.cli.layout import Layout
 from lean_trainer.cli.plan import dry_run
@@ -85,7 +84,7 @@ def run_recipe(name: str, words: list[str]) -> None:
     config, layout = with_accelerate_config(config, layout)
     layout.check()
     if layout.starts_ranks(config):
-        sys.exit(launch([name, *words], layout.ranks, layout.max_restarts, memory_advice(config, layout)))
+        sys.exit(launch([name, *words], layout.ranks, layout.max_restarts, failures.memory_advice(config, layout)))
     if os.environ.get("RANK", "0") == "0":
         for warning in warnings:
             logger.warning("%s", printable(masked(warning)))
@@ -103,5 +102,5 @@ def _train(recipe: Any, config: Any, layout: Layout) -> None:
         if (cause := failures.out_of_memory_cause(error)) is None:
             raise
         detail = str(cause).partition("\n")[0] or type(cause).__name__
-        lines = [f"Out of memory: {detail}", *getattr(error, "__notes__", []), memory_advice(config, layout)]
+        lines = [f"Out of memory: {detail}", *getattr(error, "__notes__", []), failures.memory_advice(config, layout)]
         raise TrainingError("\n".join(lines)) from cause

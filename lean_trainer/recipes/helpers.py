@@ -6,17 +6,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lean_trainer.data import load_splits
 from lean_trainer.data.chat.template import read_template_arguments, require_used, set_chat_template
-from lean_trainer.data.files.rows import row_at
+from lean_trainer.data.files.rows import iter_rows, row_at, row_name
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models import add_lora, freeze_towers, is_decoder, is_peft, max_positions
 from lean_trainer.models.loading import load_config, load_model, load_tokenizer
 from lean_trainer.recipes.flags import DecoderFlags, GRPOFlags, RecipeFlags
 from lean_trainer.rl import RewardModel, VLLMSampler
+from lean_trainer.rl.grpo import CHECKED_ROWS
 from lean_trainer.rl.prompts import Prompts, prepare_prompts
 from lean_trainer.rl.rewards import Rewards
 from lean_trainer.rl.tools import schema_of
@@ -141,7 +143,7 @@ def load_prompts(
         train, held_out = load_data(config, strategy, lambda rows: rows, built_in=built_in, by_line=True)
         if config.dry_run:
             say(strategy, f"{row_at(train, 0)!r:.2000}")
-        Rewards(rewards, ()).check(row_at(train, 0))
+            _check_rewards(rewards, train)
         return train, held_out
 
     model_config = load_config(config.model, **load_options(config, strategy))
@@ -157,13 +159,24 @@ def load_prompts(
         tools=schemas,
     )
     train, held_out = load_data(config, strategy, prepare, by_line=True)
-    row = row_at(train, 0)
     if config.dry_run:
+        row = row_at(train, 0)
         say(strategy, tokenizer.decode(Prompts(tokenizer, model_config, config, arguments, schemas).of(row).ids))
         others = {name: value for name, value in row.items() if name != "prompt"}
         say(strategy, f"Other columns: {others!r:.2000}")
-    Rewards(rewards, ()).check(row)  # now, and not once the model is loaded
+        _check_rewards(rewards, train)
     return train, held_out
+
+
+def _check_rewards(functions: Sequence[Function], rows: Any) -> None:
+    """What the trainer will check, so that a dry run fails where the run would."""
+    rewards = Rewards(functions, ())
+    rewards.check(row_at(rows, 0))
+    for number, row in enumerate(islice(iter_rows(rows), CHECKED_ROWS)):
+        try:
+            rewards.check_row(row)
+        except UsageError as error:
+            raise UsageError(f"{row_name(row, number, 'the data')}: {error}") from None
 
 
 def _refuse(config: GRPOFlags, names: Sequence[str], reason: str) -> None:

@@ -14,7 +14,6 @@ FILE_SETTINGS = (
     *("optim", "betas", "eps", "weight_decay"),
     *("lr", "schedule", "warmup", "warmup_shape", "warmup_lr", "final_lr"),
 )
-DEFAULTS = {"batch_size": 32, "algorithm": "adamw", "optim": "adamw"}  # MOVED
 
 
 @dataclass(kw_only=True)
@@ -169,5 +168,3 @@ class TrainConfig:
 
     def learning_settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.settings().items() if name not in self.FREE}
-
-    algorithm = property(lambda self: self.optim)  # MOVED
