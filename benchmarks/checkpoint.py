@@ -47,7 +47,7 @@ def ours(model_folder: Path, output: Path, ranks: int) -> Spans:
     config = TrainConfig(output_dir=str(output / "run"), batch_size=2, max_steps=SAVES + 1, save_every=1, keep_last=1)
     trainer = Trainer(model, config, train_data=ROWS, strategy=strategy)
     assert trainer.folder is not None
-    stalls, save, wait = [], trainer.folder.save, trainer.folder.wait
+    stalls, save, wait = [], trainer.folder.save, trainer.folder.writer.wait
 
     def timed_save(*args: Any, **kwargs: Any) -> None:
         wait()  # in a real run, the last save ended many steps ago

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from episodes import spread, trainer_for
 from helpers import assert_close, decoder, plain_logprobs, token_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,7 +21,7 @@ from lean_trainer.kernels.kv_cache import CacheShape, LayerCache
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.models import add_lora
 from lean_trainer.objectives.causal_lm.probe import enable_packing
-from lean_trainer.rl import LocalSampler, SamplingSettings
+from lean_trainer.rl import LocalSampler, SamplingSettings, Turn
 from lean_trainer.sampling import local
 from lean_trainer.sampling.drawing import TokenBuffer, draw, exponential_noise, stream_of
 from lean_trainer.sampling.engine import Engine
@@ -326,7 +327,7 @@ class Script:
         self.replies[agent := self.owner[episode]][episode] = completion.token_ids
         self.ready += [] if agent in map(self.owner.get, self.asked) else [agent]
 
-    def answers(self, *, wait, gather):
+    def answers(self, *, wait, gather, stalled=False):
         assert self.ready or not wait, "the engine waits for an answer that needs the engine"
         found = {}
         while self.ready and (wait or not self.only_on_wait):
@@ -385,6 +386,25 @@ def test_the_fresh_contexts_of_a_group_decode_together(monkeypatch):
     script = Script([agent(number) for number in range(8)], request)
     loaded(decoder()).converse([request], SamplingSettings(), script, 24)
     assert sizes == [8] * 10
+
+
+def test_more_episodes_than_slots_are_each_computed_once_in_lockstep():
+    class Talker:
+        def __init__(self, row):
+            pass
+
+        def step(self, reply):
+            return Turn([{"role": "user", "content": "On."}])
+
+    def tokens_computed(**options):
+        sampler, counts = LocalSampler(model := decoder(), max_rows=4), []
+        sampler._copy.model.get_input_embeddings().register_forward_pre_hook(lambda _, i: counts.append(i[0].numel()))
+        trainer_for(
+            model, sampler=sampler, environment=Talker, rewards=spread, max_turns=4, max_steps=1, **options
+        ).fit()
+        return sum(counts)
+
+    assert tokens_computed(importance_cap=2.0) < 1.2 * tokens_computed()
 
 
 def test_a_later_prompt_with_a_bad_id_is_refused():

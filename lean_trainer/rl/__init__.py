@@ -8,6 +8,7 @@ from lean_trainer.rl.episode import Episode, to_rows
 from lean_trainer.rl.grpo import GRPOTrainer
 from lean_trainer.rl.losses import cispo_loss, clipped_loss, importance_weights, kl_penalty, ppo_loss, row_mean
 from lean_trainer.rl.policy import LimitReached, Policy
+from lean_trainer.rl.prompts import prepare_prompts
 from lean_trainer.rl.reward_model import RewardModel
 from lean_trainer.rl.rollouts import Rollouts
 from lean_trainer.rl.trainer import DPOTrainer
@@ -38,6 +39,7 @@ __all__ = [
     "kl_penalty",
     "leave_one_out",
     "ppo_loss",
+    "prepare_prompts",
     "row_mean",
     "to_rows",
 ]

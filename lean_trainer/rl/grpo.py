@@ -14,6 +14,7 @@ from lean_trainer.data.files.rows import hash_rows
 from lean_trainer.data.loader import Batch, read_batch
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.learner import Learner
+from lean_trainer.models.source import model_identity
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
 from lean_trainer.rl.lag import Rollout, RolloutQueue, upgraded
@@ -21,6 +22,7 @@ from lean_trainer.rl.losses import Loss, divisor, grpo_loss
 from lean_trainer.rl.monitor import Monitor, logged_lines, pass_share, summarize
 from lean_trainer.rl.parts import Curriculum, Parts
 from lean_trainer.rl.reference import Reference
+from lean_trainer.rl.reward_model import RewardModel
 from lean_trainer.rl.rewards import Reward, name_of
 from lean_trainer.rl.rollouts import Rollouts, seeded_rows
 from lean_trainer.runtime.seeding import waiting_for_generators
@@ -188,8 +190,11 @@ class GRPO(Algorithm):
         return {"": self.learner, **(self.reference.learners if self.reference else {})}
 
     def learning_settings(self) -> Record:
-        rollouts = self.rollouts
+        rollouts, response_template = self.rollouts, self.rollouts.codec.response_template
+        models = [each.model for each in rollouts.rewards.functions.values() if isinstance(each, RewardModel)]
         return self.parts.settings() | {
+            "reward_model_files": [model_identity(model) for model in models],
+            "response_template_hash": response_template and hash_rows([response_template]),
             "rewards": list(rollouts.rewards.functions),
             "chat_template_hash": hash_rows([rollouts.tokenizer.chat_template]),
             "template_arguments": rollouts.prompts.template_arguments,

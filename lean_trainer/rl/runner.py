@@ -117,11 +117,11 @@ class Runner:
         elif not episode.sampling:
             self._deadlines[episode] = time.monotonic() + self._timeout
 
-    def answers(self, *, wait: bool, gather: float) -> dict[int, Request | None]:
-        if self._lockstep and not wait:
+    def answers(self, *, wait: bool, gather: float, stalled: bool = False) -> dict[int, Request | None]:
+        if self._lockstep and not (wait or stalled):
             return {}
         if self._lockstep:
-            self._receive_in_lockstep()
+            self._receive_in_lockstep(stalled)
         while wait and self._deadlines and not (self._ready or self._released):
             self._receive(math.inf, first_only=True)
         self._receive(gather)
@@ -131,9 +131,9 @@ class Runner:
         requests, released, self._released = self._requests(), self._released, []
         return {**dict.fromkeys(sorted(released)), **requests}
 
-    def _receive_in_lockstep(self) -> None:
+    def _receive_in_lockstep(self, stalled: bool) -> None:
         while self._deadlines and self._lockstep:
-            self._lockstep = self._receive(LOCKSTEP_SECONDS, first_only=True) or not self._ready
+            self._lockstep = self._receive(LOCKSTEP_SECONDS, first_only=True) or not (self._ready or stalled)
         self._loop.blocked_at(BLOCKED_SECONDS)  # lets an agent that makes several calls at once make them all
 
     def _requests(self) -> dict[int, Request]:

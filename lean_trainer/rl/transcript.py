@@ -64,13 +64,13 @@ class Codec:
     """What all of a run's episodes share to turn messages into tokens, and tokens into messages."""
 
     def __init__(self, prompts: Prompts, model: Any, response_template: Any) -> None:
-        self.prompts, self.tokenizer, self._response_template = prompts, prompts.tokenizer, response_template
+        self.prompts, self.tokenizer, self.response_template = prompts, prompts.tokenizer, response_template
         self.stop_ids = tuple(stop_token_ids(self.tokenizer, model.generation_config.eos_token_id))
         self.vocabulary = model.config.get_text_config().vocab_size
 
     @cached_property
     def tool_calls(self) -> ToolCallParser:
-        return ToolCallParser(self.tokenizer, self._response_template)
+        return ToolCallParser(self.tokenizer, self.response_template)
 
     def continuation(self, parent: Exchange, messages: list[Message]) -> list[int]:
         try:

@@ -30,10 +30,11 @@ class Dialogue(Protocol):
 
     def reply(self, episode: int, completion: Completion) -> None: ...
 
-    def answers(self, *, wait: bool, gather: float) -> dict[int, Request | None]:
+    def answers(self, *, wait: bool, gather: float, stalled: bool = False) -> dict[int, Request | None]:
         """Episodes' next turns, or None for those that are over. A turn's prompt extends the last one and its reply.
 
         With `wait`, it waits for the first answer. It then waits up to `gather` seconds for all the others.
+        `stalled`: the sampler has only queued requests left, and will evict unanswered contexts to start them.
         """
 
 
@@ -51,7 +52,7 @@ class SingleTurn:
     def reply(self, episode: int, completion: Completion) -> None:
         self.completions[episode], self._new[episode] = completion, None
 
-    def answers(self, *, wait: bool, gather: float) -> dict[int, Request | None]:
+    def answers(self, *, wait: bool, gather: float, stalled: bool = False) -> dict[int, Request | None]:
         new, self._new = self._new, {}
         return new
 

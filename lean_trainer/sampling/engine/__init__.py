@@ -52,7 +52,7 @@ class Engine:
             if scheduler.running:
                 answers = dialogue.answers(wait=False, gather=gather if finished else 0)
             elif scheduler.waiting or deferred:  # the last chance for paused sequences, before they are evicted
-                answers = dialogue.answers(wait=False, gather=GATHERING_SECONDS)
+                answers = dialogue.answers(wait=False, gather=GATHERING_SECONDS, stalled=True)
             else:
                 answers = dialogue.answers(wait=True, gather=gather)
             if dialogue.unanswered:  # the answers are slow, so from now on the others don't wait for them
