@@ -98,6 +98,11 @@ def test_words_that_change_or_deny_a_number_make_it_wrong(words):
     assert [score(text, 58) for text in (f"#### {words}", f"So: {words}.")] == [0, 0]
 
 
+def test_a_right_answer_may_also_stand_in_the_question():
+    question = "30% of 11/25 of the 7 cats are black. How many?"
+    assert [score(f"#### {text}", gold, question) for text, gold in (("30%", 30), ("1/2", 0.5), ("7", 7))] == [1, 1, 1]
+
+
 def test_a_score_is_not_a_subtraction():
     assert [score(f"#### {text}", "4-2") for text in ("5-3", "2", "4 - 2")] == [0, 0, 1]
 
@@ -134,7 +139,9 @@ def test_a_gold_with_one_reading_is_read(gold):
     assert (score("#### 8", gold), score("#### 9", gold)) == (1, 0)
 
 
-@pytest.mark.parametrize("gold", ["", "Add.\n####", math.nan, [], [8, 9], "Add 3.\nThen 4.", "and then some more " * 5])
+@pytest.mark.parametrize(
+    "gold", ["", "Add.\n####", math.nan, [], [8, 9], "['8', '9']", "Add 3.\nThen 4.", "and then some more " * 5]
+)
 def test_a_gold_with_no_reading_is_refused_before_training(gold):
     with pytest.raises(UsageError, match=r"(?i)row 0.*(No final answer|isn't one answer)"):
         rewards_in_training(["#### 8<eos>", "#### 9<eos>"], gold=gold)

@@ -68,8 +68,9 @@ def _reply(completion: str | list[dict[str, Any]]) -> str:
     return reply_of(replies[-1] or "") if replies else ""
 
 
-def _question(prompt: str | list[dict[str, Any]]) -> str:
-    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+def _question(prompt: str | list[dict[str, Any]] | None) -> str:
+    """An agent's row needn't have a prompt."""
+    return str(prompt[-1]["content"]) if prompt and not isinstance(prompt, str) else str(prompt or "")
 
 
 def _gold(value: Any) -> Gold:
@@ -88,8 +89,10 @@ def _gold(value: Any) -> Gold:
 @functools.lru_cache(maxsize=4096)  # A group shares its gold.
 def _gold_of_text(source: str) -> Gold:
     reply = reply_of(source)
-    if listed := re.fullmatch(r"""\[\s*(["']?)([^,\[\]]*|(?<=["'])[^"']*)\1\s*\]""", reply):  # a list of one, as text
-        reply = listed[2].replace("\\\\", "\\")
+    # A list that was written out as text, as in a CSV file. [0, 1] is an interval.
+    if re.fullmatch(r"""\[["'].*["']\]""", reply):
+        return _gold([item.replace("\\\\", "\\") for _, item in re.findall(r"""(["'])(.*?)\1""", reply)])
+    reply = re.sub(r"\A\[([^,\[\]]*)\]\Z", r"\1", reply)
     answers = marked_answers(reply, in_words=True) or ["" if "\n" in reply or "####" in reply else tidy(reply)]
     text = ", ".join(answers)
     value = None
@@ -162,10 +165,11 @@ def _is_equal(given: Value, gold: Value, question: str) -> bool:
 
 def _is_copied(given: Value, gold: Value, question: str) -> bool:
     """Whether it is the question's own expression and not the gold's, as (x+1)^2 is when the task is to expand it."""
-    if re.fullmatch(r"[-+\d,.]+", given.text):
+    if re.fullmatch(r"[-+\d,.]+", given.text) or (given.text.endswith("%") and given.number == gold.number):
         return False
     symbols = _symbols(given.text)
-    return sorted(symbols) != sorted(_symbols(gold.text)) and symbols in _symbols(question)
+    is_in_question = re.search(rf"(?<!\d){re.escape(symbols)}(?!\d)", _symbols(question))
+    return bool(is_in_question) and sorted(symbols) != sorted(_symbols(gold.text))
 
 
 def _symbols(text: str) -> str:
