@@ -20,7 +20,7 @@ from layouts import LAYOUTS
 from ranks import run_ranks
 
 from lean_trainer import ModelLoss, TrainConfig, Trainer, UsageError
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.seeding import seeded_torch
 
 BERT = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
 BERT |= {"num_attention_heads": 2, "max_position_embeddings": 32}

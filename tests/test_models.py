@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 from pathlib import Path
 
 import peft
@@ -336,9 +335,8 @@ def test_the_export_has_the_type_that_was_asked_for(flag, dtype):
     assert transformers.AutoModelForCausalLM.from_pretrained(final).dtype == dtype
 
 
-def test_merging_with_no_adapter_is_mentioned(caplog):
+def test_merging_with_no_adapter_is_mentioned(capsys):
     saved(decoder())
-    with caplog.at_level(logging.WARNING):
-        train("sft", "--model model --merge-lora")
-    assert "--merge-lora does nothing" in caplog.text
+    train("sft", "--model model --merge-lora")
+    assert "--merge-lora had nothing to merge" in capsys.readouterr().out
     assert len(losses("run")) == 2

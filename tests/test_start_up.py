@@ -15,7 +15,7 @@ from torch import nn
 from lean_trainer import DDP, DP, FSDP2CP, Learner, SingleDevice, UsageError, load_model, load_tokenizer
 from lean_trainer.kernels.cuda import CudaKernels
 from lean_trainer.kernels.portable import Kernels
-from lean_trainer.models.loading import load_config
+from lean_trainer.models import load_config
 from lean_trainer.objectives.causal_lm import probe
 from lean_trainer.rl import GRPOConfig, GRPOTrainer
 

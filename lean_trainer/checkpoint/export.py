@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from lean_trainer.checkpoint.files import Staging
-from lean_trainer.checkpoint.finite import require_finite
+from lean_trainer.checkpoint.files import Staging, require_finite
 from lean_trainer.errors import UsageError
 from lean_trainer.models.loading import text_tokenizer
 from lean_trainer.models.merging import merged_config, merged_tensors, require_mergeable, stored_names

@@ -16,7 +16,7 @@ from lean_trainer.models.merging import merged_config
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import fp32_names, stored_tensors, without_peft
 from lean_trainer.runtime.private import to_stored_form
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.seeding import seeded_torch
 
 Tensors = Mapping[str, Tensor]
 Writer = Callable[[Tensors, Tensor], None]

@@ -24,7 +24,7 @@ from lean_trainer.models.source import PROCESSOR_FILES, AdapterBase
 from lean_trainer.models.structure import non_text_parameters
 from lean_trainer.runtime.private import forget_renaming, optional_file
 from lean_trainer.runtime.ranks import Ranks
-from lean_trainer.seeding import seeded_torch
+from lean_trainer.runtime.seeding import seeded_torch
 
 Name = str | os.PathLike[str]
 COMPILED_PREFIX = r"_orig_mod\."  # torch.compile adds it to the names of a module's weights
@@ -90,7 +90,8 @@ def load_tokenizer(
         if not optional_file(name, "tokenizer_config.json", **options) and (base := AdapterBase.read(name, **options)):
             name, options["revision"] = base.name, base.revision
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
-        _require_vocabulary(tokenizer, partial(optional_file, name, **options | {"local_files_only": True}))
+        cached = partial(optional_file, name, revision=options["revision"], local_files_only=True)
+        _require_vocabulary(tokenizer, cached)
         return tokenizer
 
     return _load_in_turns(load, name, revision, strategy.ranks, "tokenizer of")

@@ -9,7 +9,7 @@ from torch import nn
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.models.quantized import is_4bit
 from lean_trainer.models.structure import is_peft, non_text_parameters, without_peft
-from lean_trainer.seeding import derive_seed, seeded_torch
+from lean_trainer.runtime.seeding import derive_seed, seeded_torch
 
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 

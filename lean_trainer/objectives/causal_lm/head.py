@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lean_trainer.kernels.compiling import Compiler
-from lean_trainer.kernels.half_weights import HalfLinear
+from lean_trainer.kernels.linear import HalfLinear
 from lean_trainer.kernels.portable import Kernels
 from lean_trainer.kernels.scoring import LogitRule, fusable_score, score
 from lean_trainer.models.overrides import overriding_forwards
