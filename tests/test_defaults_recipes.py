@@ -44,7 +44,7 @@ def test_a_typed_flag_that_equals_the_default_overrides_the_built_in_task(recipe
     assert json.loads(Path("run/config.json").read_text())["max_new_tokens"] == 256
 
 
-@pytest.mark.parametrize(("flag", "count"), [("--eval-rows 64", 64), ("", 256)])
+@pytest.mark.parametrize(("flag", "count"), [("--eval-rows 64", 64), pytest.param("", 256, marks=pytest.mark.slow)])
 def test_the_built_in_task_evaluates_as_many_rows_as_were_typed(flag, count):
     Path("mine.py").write_text(
         "def noted(prompts):\n"
@@ -142,7 +142,7 @@ def test_a_run_that_would_leave_out_many_rows_needs_a_flag():
     assert records()[-1]["step"] == 1
 
 
-@pytest.mark.parametrize(("flag", "count"), [("", 100), ("--eval-rows 64", 64)])
+@pytest.mark.parametrize(("flag", "count"), [("", 100), pytest.param("--eval-rows 64", 64, marks=pytest.mark.slow)])
 def test_all_of_the_evaluation_file_is_used_unless_a_number_is_typed(flag, count):
     save(decoder(), tokenizer())
     Path("mine.py").write_text(
@@ -177,9 +177,8 @@ USER_CODE = {
 }
 
 
-@pytest.mark.parametrize(
-    "flag", [flag if flag == "--reward" else pytest.param(flag, marks=pytest.mark.slow) for flag in USER_CODE]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", USER_CODE)
 def test_a_rerun_with_an_edited_file_is_refused(flag):
     recipe = "grpo_tools" if flag == "--tool" else "grpo_qwen"
     job = f"{recipe} {flag} mine.py:mine --batch-size 1 --group-size 2 --max-steps 1 --eval-rows 0 --output-dir run"
