@@ -259,3 +259,8 @@ def test_a_lost_episode_is_no_success_in_evaluation(score, expected):
 
     result = trainer_for(environment=Brittle, sampler=Seeded()).evaluate([ROWS[0] | {"secret": n} for n in range(10)])
     assert result["reward"] == result["reward/environment"] == pytest.approx(expected)
+
+
+def test_a_run_in_which_nothing_is_scored_stops():
+    with pytest.raises(TrainingError, match="no reward function gave a number"):
+        trainer_for(rewards=lambda secret: [None] * len(secret), sampler=Seeded()).fit()

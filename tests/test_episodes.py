@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import threading
+import time
 from functools import cache
 
 import pytest
@@ -366,3 +367,42 @@ def test_a_stop_string_that_ends_the_templates_turn_is_not_written_twice(monkeyp
 def test_settings_that_cant_work_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         trainer_for(**options)
+
+
+def test_an_environment_may_use_a_message_again():
+    class Counting(Again):
+        message = None
+
+        def step(self, reply):
+            self.message = self.message or {"role": "user", "content": ""}
+            self.message["content"] += "!"
+            return Turn([self.message])
+
+    parts = episode_under(tokenizer(), ["a<eos>", "b<eos>", "c<eos>"], Counting)[1]
+    assert parts[2::2] == ["u:!<eos>a:", "u:!!<eos>a:"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "lost"), [((3, 0, 0), 4), ((0, 1.2, 1.2), 0)])
+def test_each_call_has_the_whole_timeout_and_a_late_environment_is_closed(seconds, lost):
+    closed = []
+
+    class Slow:
+        def __init__(self, row):
+            time.sleep(seconds[0] * row["secret"])
+
+        def step(self, reply):
+            time.sleep(seconds[1])
+            return Turn(done=True)
+
+        def close(self):
+            time.sleep(seconds[2])
+            closed.append(self)
+
+    record = trainer_for(environment=Slow, sampler=Seeded(), train_data=ROWS[:2], step_timeout=2).fit()
+    assert (record["lost_episodes"], len(closed)) == (lost, 8)
+
+
+def test_columns_that_no_loss_could_use_do_no_harm():
+    rows = [row | {"answer": 10**400, "attention_mask": 1} for row in ROWS]
+    assert trainer_for(rewards=spread, sampler=Seeded(), train_data=rows).fit()["grad_norm"] > 0

@@ -198,17 +198,14 @@ def test_a_step_with_no_signal_applies_zero_gradients():
     assert_close(weights(trainer.model), {name: t * (1 - 1e-4) for name, t in weights(decoder()).items()}, 1e-7)
 
 
-@pytest.mark.parametrize(
-    ("reward", "steps", "counts", "cause"),
-    [(0.5, 21, ["10", "20"], "the same reward"), (None, 2, ["2"], "no reward function gave a number")],
-)
-def test_a_run_with_no_signal_says_so_with_a_sample(reward, steps, counts, cause, capsys):
+@pytest.mark.parametrize(("steps", "counts"), [(21, ["10", "20"]), (2, ["2"])])
+def test_a_run_with_no_signal_says_so_with_a_sample(steps, counts, capsys):
     script = {12: [[30, 94, EOS]] * 2}  # an escape character, and a bracket
     options = {"data": PROMPTS[:1], "sampler": Scripted(script), "group_size": 2, "max_steps": steps}
-    trainer_for(lambda completions: [reward] * 2, **options).fit()
+    trainer_for(lambda completions: [0.5] * 2, **options).fit()
     said = capsys.readouterr().err
     assert re.findall(r"No signal to learn from in the last (\d+)", said) == counts
-    assert cause in said and "'Two and two?'" in said and r"'\x1b['" in said
+    assert "the same reward" in said and "'Two and two?'" in said and r"'\x1b['" in said
 
 
 def test_a_run_with_a_signal_now_and_then_is_left_in_peace(capsys):

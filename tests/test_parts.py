@@ -1,8 +1,10 @@
 """GRPO with a user's own agent, advantages, loss, filter and curriculum."""
 
 import asyncio
+import itertools
 import json
 import random
+import threading
 import time
 from functools import cache
 
@@ -372,3 +374,46 @@ def bad_curriculum(picks):
 def test_a_part_that_cant_work_is_named(options, error, message):
     with pytest.raises(error, match=message):
         trainer_for(rewards=spread, sampler=Seeded(), **options).fit()
+
+
+def test_rewards_see_the_calls_in_their_order():
+    async def agent(policy, row):
+        messages = [user("Solve")]
+        messages += [await policy.chat(messages), user("Again")]
+        await policy.chat([user("Judge")])
+        await policy.chat(messages)
+
+    episode = groups_of(agent, Seeded())[0][0]
+    assert [episode.prompt, episode.messages[1::2]] == [[user("Solve")], [user("Judge"), user("Again")]]
+
+
+@pytest.mark.parametrize(("returned", "expected"), [(2, 0), (-2, -2), (None, None)])
+def test_an_agent_that_runs_into_a_limit_has_no_success(returned, expected):
+    numbers = itertools.count()
+
+    async def agent(policy, row):
+        reply = await policy.chat([user("Go")])
+        if next(numbers):
+            return returned
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(go_on(policy, reply))
+
+    async def go_on(policy, reply):
+        await policy.chat([user("Go"), reply, user("On")])
+
+    (group,) = groups_of(agent, Seeded(), ROWS[:1], max_turns=1)
+    assert [(episode.reward, episode.error) for episode in group] == [(expected, None), (returned, None)]
+
+
+def test_a_plain_agent_that_has_timed_out_is_not_left_waiting():
+    ended = threading.Semaphore(0)
+
+    def agent(policy, row):
+        try:
+            time.sleep(0.6)
+            policy.chat([user("Late")])
+        finally:
+            ended.release()
+
+    groups_of(agent, Seeded(), ROWS[:1], step_timeout=0.2)
+    assert ended.acquire(timeout=20) and ended.acquire(timeout=20)

@@ -12,6 +12,7 @@ from typing import Any
 
 from lean_trainer.data.chat.messages import Message
 from lean_trainer.errors import UsageError
+from lean_trainer.rl.episode import own_copy
 from lean_trainer.rl.policy import LimitReached, Policy, start_counting_calls
 from lean_trainer.rl.tools import Toolbox
 from lean_trainer.runtime.threads import Worker
@@ -32,12 +33,13 @@ async def reply_once(policy: Policy, row: Any) -> None:
 
 async def play_environment(make: Callable[[Any], Any], max_turns: int, policy: Policy, row: Any) -> float:
     thread = EpisodeThread()
-    environment = await thread.call(make, deepcopy(row))
+    making = asyncio.ensure_future(thread.call(make, deepcopy(row)))
     try:
+        environment = await asyncio.shield(making)  # even one that is made too late must be closed
         opening = await thread.call(environment.reset) if hasattr(environment, "reset") else None
         if not (opening := opening or row.get("prompt")):
             raise UsageError("The row has no `prompt`, and reset() gave none.")
-        messages, reward = [opening] if isinstance(opening, str) else list(opening), 0.0
+        messages, reward = [opening] if isinstance(opening, str) else own_copy(list(opening)), 0.0
         with suppress(LimitReached):
             for _ in range(max_turns):
                 reply = await policy.chat(messages)
@@ -47,17 +49,18 @@ async def play_environment(make: Callable[[Any], Any], max_turns: int, policy: P
                 reward += float(turn.reward)
                 if turn.done:
                     break
-                messages += [reply, *turn.messages]
+                messages += [reply, *own_copy(list(turn.messages))]  # the environment may use its dicts again
     except BaseException:
         with suppress(Exception):  # the first error is the one to report
-            await _close(environment, thread)
+            await _close(await making, thread, policy)
         raise
-    await _close(environment, thread)
+    await _close(environment, thread, policy)
     return reward
 
 
-async def _close(environment: Any, thread: "EpisodeThread") -> None:
+async def _close(environment: Any, thread: "EpisodeThread", policy: Policy) -> None:
     if hasattr(environment, "close"):
+        policy.restart_timeout()
         # If the episode's own thread is stuck, closing may be what frees it.
         await asyncio.shield((EpisodeThread() if thread.is_busy else thread).call(environment.close))
 

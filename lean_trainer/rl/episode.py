@@ -2,9 +2,9 @@
 
 import copy
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from lean_trainer.data.chat.messages import Message
 from lean_trainer.errors import TrainingError
 from lean_trainer.models.structure import IGNORE
+from lean_trainer.objectives.rows import KNOWN_COLUMNS, OTHER_TARGETS
 
 
 @dataclass
@@ -80,7 +81,7 @@ def to_rows(groups: Sequence[Group], *, advantages: Advantages | None = None) ->
 
 
 def _rows_of(episode: Episode) -> list[dict[str, Any]]:
-    numbers = {name: float(value) for name, value in episode.row.items() if isinstance(value, Real)}
+    numbers = {name: float(value) for name, value in episode.row.items() if _is_for_the_loss(name, value)}
     rows, start, length = [], 0, len(episode.token_ids)
     for sequence in episode.sequences:
         own = slice(start, start := start + len(sequence["labels"]) - sequence["labels"].count(IGNORE))
@@ -91,6 +92,12 @@ def _rows_of(episode: Episode) -> list[dict[str, Any]]:
         if own.stop > own.start:
             rows.append(row)
     return rows
+
+
+def _is_for_the_loss(column: str, value: Any) -> bool:
+    """A number that a float can hold, under a name that the model doesn't read as an input."""
+    is_input = column in KNOWN_COLUMNS and column not in OTHER_TARGETS
+    return isinstance(value, int | float | np.number) and not abs(value) > sys.float_info.max and not is_input
 
 
 def own_copy(value: Any) -> Any:

@@ -54,7 +54,8 @@ class GRPO(Algorithm):
         config, self.learner, self.strategy = self.config, run.learner, run.strategy
         self.rollouts.bind(self.learner)
         self._queue = RolloutQueue(run, self.rollouts, self.parts)
-        self._monitor = Monitor(run.say, in_fp32=self.learner.dtype == torch.float32, lags=config.max_lag > 0)
+        in_fp32, needs_scores = self.learner.dtype == torch.float32, not self.parts.has_own_loss
+        self._monitor = Monitor(run.say, in_fp32=in_fp32, lags=config.max_lag > 0, needs_scores=needs_scores)
         if (ranks := self.strategy.data_parallel_size) > (prompts := config.batch_size):
             run.say(
                 f"warning: Each rank samples whole groups, so with {prompts} prompts in a step only {prompts} of "

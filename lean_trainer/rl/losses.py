@@ -71,6 +71,7 @@ def grpo_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) 
     """`loss`, with the mismatch weight and the KL term that the config asks for. Divide its sum by `divisor`."""
     if "old_logprobs" not in tokens:  # the weights that sampled are those being trained, so no pass was spent on them
         tokens = tokens.with_column("old_logprobs", logprobs.detach())
+    kl = kl_penalty(logprobs, tokens["reference_logprobs"]) if config.kl_coefficient else None
     result = loss(logprobs, tokens)
     values, metrics = (result[0], dict(result[1])) if isinstance(result, tuple) else (result, {})
     if values.shape != logprobs.shape:  # the terms below would broadcast it
@@ -83,11 +84,11 @@ def grpo_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) 
         metrics["sampler_gap"] = (own - tokens["sampler_logprobs"]).abs()
     if (cap := config.importance_cap) is not None:
         values = values * importance_weights(tokens["old_logprobs"], tokens["sampler_logprobs"], cap=cap)
-    if config.kl_coefficient:
-        metrics["kl"] = kl_penalty(logprobs, tokens["reference_logprobs"])
+    if kl is not None:
+        metrics["kl"] = kl
         # The ratio gives the estimate the gradient of the true KL, which k3 alone lacks.
         ratio = _log_ratio(logprobs, tokens, config.loss == "gspo").clamp(max=MAX_LOG_RATIO).exp()
-        values = values + config.kl_coefficient * metrics["kl"] * ratio
+        values = values + config.kl_coefficient * kl * ratio
     return values / tokens["episode_length"] if config.loss in ("grpo", "gspo") else values, metrics
 
 

@@ -105,20 +105,21 @@ def _shortened(value: Any) -> Any:
 class Monitor:
     """Each warning is given when it is first due, and again each time its figure has doubled."""
 
-    def __init__(self, say: Callable[[str], None], *, in_fp32: bool, lags: bool) -> None:
+    def __init__(self, say: Callable[[str], None], *, in_fp32: bool, lags: bool, needs_scores: bool) -> None:
         self._warn = lambda text: say(f"warning: {text}")
         self._gap_limit = GAP_WITH_LAG if lags else GAP_IN_FP32 if in_fp32 else GAP_IN_16_BITS
         self._first_gap: float | None = None
         self._lost, self._lost_limit, self._failed_in_a_row = 0, 1, 0
         self._equal_in_a_row, self._equal_limit, self._had_advantage = 0, FIRST_WARNING, False
         self._equal_episodes: list[Episode] = []
-        self._has_seen_nan = False
+        self._has_seen_nan, self._lacks_scores = False, needs_scores
 
     def after_rollout(self, groups: Sequence[Group]) -> None:
         episodes = list(chain.from_iterable(groups))
         if not self._has_seen_nan and any(episode.rewards_not_finite for episode in episodes):
             self._has_seen_nan = True
             self._warn("A reward gave NaN or infinity. Such episodes are unscored, and counted in rewards_not_finite.")
+        self._lacks_scores &= all(episode.reward is None for episode in episodes)
         self._count_lost(episodes)
         if any(map(has_advantage, groups)):
             self._equal_in_a_row, self._equal_limit, self._had_advantage = 0, FIRST_WARNING, True
@@ -126,7 +127,7 @@ class Monitor:
             self._equal_in_a_row, self._equal_episodes = self._equal_in_a_row + 1, kept
             if self._equal_in_a_row >= self._equal_limit:
                 self._equal_limit *= 2
-                self._warn(self._describe_equal_rewards())
+                self._report_equal_rewards()
 
     def _count_lost(self, episodes: Sequence[Episode]) -> None:
         lost = [episode for episode in episodes if episode.error]
@@ -157,9 +158,10 @@ class Monitor:
     def at_end(self) -> None:
         """For a run that had no advantage at all, and was too short for a warning so far."""
         if not self._had_advantage and 0 < self._equal_in_a_row < FIRST_WARNING:
-            self._warn(self._describe_equal_rewards())
+            self._report_equal_rewards()
 
-    def _describe_equal_rewards(self) -> str:
+    def _report_equal_rewards(self) -> None:
+        """A run in which nothing has ever been scored can't learn, and stops."""
         episodes, sample = self._equal_episodes, self._equal_episodes[0]
         if all(episode.reward is None for episode in episodes):
             cause = "no reward function gave a number. Does the data have the columns that they read?"
@@ -169,12 +171,15 @@ class Monitor:
             cause += " All were cut off: try a larger max_new_tokens."
         prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1].get("content")
         completion = "".join(str(message.get("content")) for message in sample.messages)
-        return (
+        text = (
             f"No signal to learn from in the last {self._equal_in_a_row} rollout(s): {cause}\n"
             f"  prompt:     {_end_of(str(prompt))}\n"
             f"  completion: {_end_of(completion)}\n"
             f"  rewards:    {sample.rewards}"
         )
+        if self._lacks_scores:
+            raise TrainingError(text)
+        self._warn(text)
 
 
 def _end_of(text: str) -> str:

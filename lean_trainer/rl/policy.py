@@ -36,8 +36,9 @@ class Call:
 class Policy:
     """The model being trained, as one episode sees it. In an async agent, await what these methods return."""
 
-    def __init__(self, submit: Callable[[Call], None]) -> None:
+    def __init__(self, submit: Callable[[Call], None], restart_timeout: Callable[[], None]) -> None:
         self._submit = submit
+        self.restart_timeout = restart_timeout  # gives the agent a whole `step_timeout` from now, as a reply does
 
     def chat(self, messages: Any, *, tools: Sequence[Any] = (), max_new_tokens: int | None = None) -> Any:
         """The assistant's next message, as a dict. With `tools` (functions or schemas) it may have `tool_calls`.

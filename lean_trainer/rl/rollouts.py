@@ -1,5 +1,6 @@
 """From rows to scored episodes."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +16,7 @@ from lean_trainer.models.loading import text_tokenizer
 from lean_trainer.models.structure import is_decoder, without_peft
 from lean_trainer.rl import agents
 from lean_trainer.rl.config import GRPOConfig
-from lean_trainer.rl.episode import Episode, Group, own_copy
+from lean_trainer.rl.episode import Group, own_copy
 from lean_trainer.rl.prompts import Prompt, Prompts
 from lean_trainer.rl.rewards import Reward, RewardFailed, Rewards
 from lean_trainer.rl.runner import Agent, Runner, RunningEpisode
@@ -159,11 +160,9 @@ class Rollouts:
                 self.sampler.converse(requests, settings, runner, self._cache_room(shortest))
             else:
                 converse(self.sampler, requests, settings, runner)
-        except BaseException:
+        finally:
             runner.close()
-            raise
-        played = [self._finished(episode) for episode in episodes]
-        return [played[first : first + size] for first in range(0, len(played), size)]
+        return [self._finished(episodes[first : first + size]) for first in range(0, len(episodes), size)]
 
     def _cache_room(self, shortest_prompt: int) -> int:
         config, longest = self.config, self.prompts.longest_episode
@@ -172,14 +171,18 @@ class Rollouts:
             return config.max_episode_tokens - shortest_prompt
         return min(likely, longest - shortest_prompt) if longest else likely
 
-    def _finished(self, running: RunningEpisode) -> Episode:
-        episode, result = running.transcript.episode(), running.result
-        episode.error = running.error or (None if episode.replies else "it made no call of the policy")
-        if self.own_reward and not episode.error:
-            if result is not None and (not hasattr(result, "__float__") or getattr(result, "ndim", 0)):
-                raise TrainingError(f"The agent must return its reward as a number, or None, not {result!r:.80}.")
-            episode.rewards[self.own_reward] = None if result is None else float(result)
-        return episode
+    def _finished(self, group: Sequence[RunningEpisode]) -> Group:
+        results = [_as_reward(running.result) for running in group]
+        # An agent that ran into a limit has returned nothing. That is no success, and the policy should learn so.
+        known = [result for result in results if result is not None and math.isfinite(result)]
+        floor = min(0.0, *known) if known else None
+        episodes = []
+        for running, result in zip(group, results, strict=True):
+            episodes.append(episode := running.transcript.episode())
+            episode.error = running.error or (None if episode.replies else "it made no call of the policy")
+            if self.own_reward and not episode.error:
+                episode.rewards[self.own_reward] = floor if running.reached_limit else result
+        return episodes
 
     def score(
         self,
@@ -222,6 +225,12 @@ def with_rows(groups: list[Group], rows: Sequence[SeededRow]) -> list[Group]:
         for episode in group:
             episode.row = copy
     return groups
+
+
+def _as_reward(result: Any) -> float | None:
+    if result is not None and (not hasattr(result, "__float__") or getattr(result, "ndim", 0)):
+        raise TrainingError(f"The agent must return its reward as a number, or None, not {result!r:.80}.")
+    return None if result is None else float(result)
 
 
 def _check_episodes(config: GRPOConfig, agent: Any, environment: Any, tools: Any, response_template: Any) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 from lean_trainer.errors import TrainingError, masked
 from lean_trainer.rl.policy import Call, LimitReached, Policy, start_counting_calls
@@ -20,6 +20,7 @@ from lean_trainer.sampling import Completion
 from lean_trainer.sampling.turns import GATHERING_SECONDS, Request
 
 Agent = Callable[[Policy, Any], Awaitable[Any]]
+Event = Call | Literal["at work", "returned"]
 CLOSING_SECONDS = 5.0  # how long agents get to clean up after an error
 BLOCKED_SECONDS = 3.0  # after a timeout, an event loop that doesn't answer for this long is blocked
 # In lockstep, the longest silence before the ready calls go ahead. Episodes may wait for each other, as at a pool.
@@ -34,9 +35,10 @@ class RunningEpisode:
     sampling: int = 0  # its calls that the sampler has yet to answer
     is_done: bool = False  # its agent has returned
     timed_out: bool = False
+    reached_limit: bool = False  # and its agent didn't catch that
     result: Any = None
     error: str | None = None
-    fatal: TrainingError | None = None
+    fatal: BaseException | None = None
     paused: dict[Exchange, int] = field(default_factory=dict)  # the contexts whose cache the sampler keeps for it
 
 
@@ -52,7 +54,7 @@ class Runner:
     ) -> None:
         self._agent, self._loop, self._timeout, self._lockstep = agent, loop, timeout, lockstep
         self._episodes, self._indices = episodes, {episode: index for index, episode in enumerate(episodes)}
-        self._events: SimpleQueue[tuple[RunningEpisode, Call | None]] = SimpleQueue()  # None: the agent has returned
+        self._events: SimpleQueue[tuple[RunningEpisode, Event]] = SimpleQueue()
         self._deadlines: dict[RunningEpisode, float] = {}  # of those that are running their own code
         self._ready: list[tuple[RunningEpisode, Exchange]] = []
         self._sampling: dict[int, tuple[RunningEpisode, Exchange]] = {}  # by context
@@ -84,24 +86,25 @@ class Runner:
 
     async def _run(self, episode: RunningEpisode) -> None:
         start_counting_calls()
+        policy = Policy(partial(self._submit, episode), partial(self._events.put, (episode, "at work")))
         try:
-            episode.result = await self._agent(Policy(partial(self._submit, episode)), episode.row)
-        except LimitReached:
-            pass
-        except TrainingError as error:
-            episode.fatal = error
-        except BaseException as error:  # sys.exit() too
-            cause = masked(repr(error))
+            episode.result = await self._agent(policy, episode.row)
+        except* LimitReached:
+            episode.reached_limit = True
+        except* TrainingError as errors:
+            episode.fatal = _first_of(errors)
+        except* BaseException as errors:  # sys.exit() too
+            error = _first_of(errors)
             place = place_in(traceback.extract_tb(error.__traceback__))
-            episode.error = episode.error or f"it raised {cause:.300} at {place}"
+            episode.error = episode.error or f"it raised {masked(repr(error)):.300} at {place}"
 
     def _submit(self, episode: RunningEpisode, call: Call) -> None:
-        if self._is_closed:
-            raise BadCall("This episode is over.")
         self._events.put((episode, call))
+        if self._is_closed:  # looked at second, so that either `close` finds the call or this line finds it closed
+            raise BadCall("This episode is over.")
 
     def _report_end(self, episode: RunningEpisode, _: object) -> None:
-        self._events.put((episode, None))
+        self._events.put((episode, "returned"))
 
     @property
     def unanswered(self) -> int:
@@ -160,12 +163,17 @@ class Runner:
                 if not self._time_out() and (not may_wait or time.monotonic() >= end):
                     return has_come
 
-    def _handle(self, episode: RunningEpisode, call: Call | None) -> None:
+    def _handle(self, episode: RunningEpisode, event: Event) -> None:
         if episode.fatal:
             raise episode.fatal
-        if call is None:
+        if isinstance(event, Call):
+            self._accept(episode, event)
+        elif event == "returned":
             self._end(episode)
-            return
+        elif self._deadlines.pop(episode, None):
+            self._deadlines[episode] = time.monotonic() + self._timeout
+
+    def _accept(self, episode: RunningEpisode, call: Call) -> None:
         try:
             if episode.is_done or episode.timed_out:
                 raise BadCall("This episode is over.")
@@ -210,7 +218,7 @@ class Runner:
         return True
 
     def close(self) -> None:
-        """After an error: cancel the agents, and give them a moment to clean up."""
+        """Cancel the agents that an error has left running, and give them a moment to clean up."""
         self._is_closed = True
         running = {episode for episode in self._episodes if not episode.is_done}
         for episode in running:
@@ -218,14 +226,18 @@ class Runner:
         calls = [exchange.call for _, exchange in (*self._ready, *self._sampling.values())]
         end = time.monotonic() + CLOSING_SECONDS
         with suppress(Empty):
-            while running:
-                episode, call = self._events.get(timeout=max(0.0, end - time.monotonic()))
-                if call:
-                    calls.append(call)
-                else:
+            while running or not self._events.empty():
+                episode, event = self._events.get(timeout=max(0.0, end - time.monotonic()))
+                if isinstance(event, Call):
+                    calls.append(event)
+                elif event == "returned":
                     running.discard(episode)
         for call in calls:  # a plain function can't be cancelled, and would wait for ever
-            call.result.set_exception(BadCall("The run has failed."))
+            call.result.set_exception(BadCall("This episode is over."))
+
+
+def _first_of(error: BaseException) -> BaseException:
+    return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _cancel(episode: RunningEpisode) -> None:

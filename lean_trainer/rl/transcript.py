@@ -148,7 +148,8 @@ class Transcript:
         return Exchange(call=call, parent=None, opening=Prompt(decode(ids), ids, None), shown=[], ids=ids)
 
     def _from_messages(self, call: Call, messages: list[Any]) -> Exchange:
-        if not messages or not all(map(_is_message, messages[isinstance(messages[0], str) :])):
+        is_rows_own = messages == self._row.row.get("prompt")  # which is checked when it is rendered
+        if not (messages and (is_rows_own or all(map(_is_message, messages[isinstance(messages[0], str) :])))):
             raise BadCall(f"Messages must be a list of dicts with a role and a content, not {messages!r:.100}.")
         history = [_identity(message) for message in messages]
 
@@ -216,10 +217,12 @@ class Transcript:
     def episode(self) -> Episode:
         """A sequence for each exchange that nothing continues. A reply is a target in the first one that holds it."""
         episode = Episode(row_number=self._row.number, cut_off=self._cut_off)
-        sampled = [each for each in self._exchanges if each.text is not None]
+        sampled = sorted(self._exchanges, key=lambda each: (each.call.order, each.seed))
+        for exchange in sampled:
+            _add_messages(exchange, episode)
         parents = {each.parent for each in sampled}
         seen: set[Exchange] = set()
-        for last in sorted(set(sampled) - parents, key=lambda each: (each.call.order, each.seed)):
+        for last in (each for each in sampled if each not in parents):
             path = [last]
             while path[0].parent and path[0].parent not in seen:
                 path.insert(0, path[0].parent)
@@ -227,19 +230,18 @@ class Transcript:
             labels = [IGNORE] * len(last.all_ids)
             for exchange in path:
                 labels[len(exchange.ids) : len(exchange.all_ids)] = exchange.completion.token_ids
-                _log(exchange, episode)
+                episode.logprobs += exchange.completion.logprobs
             episode.sequences.append({"input_ids": last.all_ids, "labels": labels})
         return episode
 
 
-def _log(exchange: Exchange, episode: Episode) -> None:
+def _add_messages(exchange: Exchange, episode: Episode) -> None:
     opening = own_copy(exchange.opening.given)
     if not episode.replies:
         episode.prompt = opening
     elif exchange.parent is None:
         episode.messages += [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
     episode.messages += [*exchange.shown, {"role": "assistant", "content": exchange.text}]
-    episode.logprobs += exchange.completion.logprobs
     episode.replies += 1
 
 
@@ -251,11 +253,11 @@ def _is_message(value: Any) -> bool:
 
 def _identity(message: Any) -> Any:
     """What must be unchanged in a message that an agent passes back."""
-    if isinstance(message, str):
+    if not isinstance(message, dict):
         return message
     content, calls = message.get("content") or "", message.get("tool_calls") or []
     functions = [own_copy(call.get("function")) if isinstance(call, dict) else call for call in calls]
-    return message["role"], content.strip() if isinstance(content, str) else content, functions
+    return message.get("role"), content.strip() if isinstance(content, str) else content, functions
 
 
 def _cut(message: Message, characters: int) -> Message:
