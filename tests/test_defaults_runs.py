@@ -174,6 +174,7 @@ def test_a_changed_model_is_refused_until_accepted(sft):
     assert checkpoints(Path("work")) == named(3, 4)
 
 
+@pytest.mark.slow
 def test_a_changed_reward_file_is_refused_and_a_moved_one_is_not(monkeypatch, tmp_path):
     def grpo(file):
         flags = "--max-steps=1 --batch-size=2 --group-size=2 --eval-rows=0 --output-dir=work"

@@ -198,7 +198,8 @@ class RunFolder:
 
     def save(self, learners: Mapping[str, Saved], loop: dict[str, Any], *, prune: bool, background: bool) -> None:
         path, stored = self.checkpoints / f"step-{loop['step']:06d}", json.loads(json.dumps(loop, default=str))
-        self.writer.save(path, learners, stored, background=background, afterwards=lambda: prune and self._prune())
+        afterwards = self._prune if prune else lambda: None
+        self.writer.save(path, learners, stored, background=background, afterwards=afterwards)
 
     def _steps(self) -> dict[int, Path]:
         """The checkpoints by step, oldest first."""
