@@ -208,7 +208,7 @@ def test_under_another_launcher_a_failed_rank_prints_its_error_and_skips_the_cle
         "from lean_trainer import TrainConfig as Config\n"
         "def main(config, strategy):\n"
         "    torch.distributed.destroy_process_group = lambda: time.sleep(600)\n"
-        "    strategy.agree()\n"
+        "    strategy.ranks.agree()\n"
         "    time.sleep(600) if strategy.is_main else {}['my key']\n"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -136,7 +136,7 @@ def outcomes_on_ranks():
     outcomes = {}
     for name, data in cases.items():
         try:
-            outcomes[name] = len(served(data, epochs=1, select=strategy.shard, collect=strategy.collect))
+            outcomes[name] = len(served(data, epochs=1, select=strategy.shard, collect=strategy.ranks.collect))
         except (UsageError, TrainingError, KeyError) as error:
             outcomes[name] = str(error)
     return outcomes

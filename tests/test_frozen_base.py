@@ -189,7 +189,7 @@ def sampler_gap(layout, folder, quantize):
     for _ in range(3):
         sampler.sync(learner)
         rows, sampled = [], []
-        if strategy.is_first_peer:
+        if strategy.ranks.is_group_leader:
             for completion in sampler.sample([[5, 6, 7]], SamplingSettings(group_size=2, max_new_tokens=5), [0])[0]:
                 rows.append(
                     {"input_ids": [5, 6, 7, *completion.token_ids], "labels": [-100] * 3 + completion.token_ids}

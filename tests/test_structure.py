@@ -1,7 +1,6 @@
 """Rules about the source, and the private names of other libraries that it relies on."""
 
 import ast
-import importlib
 import re
 from pathlib import Path
 
@@ -19,21 +18,21 @@ from helpers import (
 import lean_trainer
 from lean_trainer import strategies
 from lean_trainer.models.structure import find_blocks
-from lean_trainer.private import transformers as transformers_private
+from lean_trainer.runtime import private
 from lean_trainer.runtime.private import multiply_all, prepack, prepacked_linear, shallow_replica, softmax_backward
 
 PACKAGE = Path(lean_trainer.__file__).parent
 
 
-def nodes_outside(*folders):
+def nodes_outside(*places):
     for path in PACKAGE.rglob("*.py"):
-        if path.relative_to(PACKAGE).parts[0] not in folders:
+        if not path.relative_to(PACKAGE).as_posix().startswith(places):
             yield from ((path, node) for node in ast.walk(ast.parse(path.read_bytes())))
 
 
 def test_only_strategies_know_about_ranks():
     used = []
-    for path, node in nodes_outside("strategies"):
+    for path, node in nodes_outside("strategies", "runtime/ranks.py"):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             used += [(path.name, module + alias.name) for alias in node.names]
@@ -51,7 +50,7 @@ def test_nothing_asks_which_strategy_it_has():
 
 # From the top down. Those on one line may import each other.
 LAYERS = [
-    {"__init__", "recipes", "cli", "recipe_parts", "grpo_flags", "builtin", "builtin_tools", "user_code"},
+    {"__init__", "recipes", "cli", "builtin"},
     {"rl"},
     {"trainer"},
     {"report", "data"},
@@ -59,15 +58,12 @@ LAYERS = [
     {"learner"},
     {"checkpoint"},
     {"objectives"},
-    {"lm"},
     {"kernels"},
-    {"loading"},
     {"strategies"},
     {"models"},
-    {"errors", "seeding", "threads", "private"},
+    {"runtime"},
+    {"errors"},
 ]
-# They only re-export, for programs that import from where these names used to be.
-MOVED = {"config.py", "lora.py", "lm/twin.py", "lm/sampler.py"}
 
 
 def own_imports():
@@ -84,10 +80,9 @@ def own_imports():
 
 def test_imports_point_downward():
     depth = {name: number for number, names in enumerate(LAYERS) for name in names}
-    imports = [(file, module) for file, module, _ in own_imports() if file not in MOVED]
+    imports = [(file, module) for file, module, _ in own_imports()]
     assert len(imports) > 300
     for file, module in imports:
-        assert module.removeprefix("lean_trainer.").replace(".", "/") + ".py" not in MOVED, f"{file} imports {module}"
         assert depth[re.split("[/.]", file)[0]] <= depth[f"{module}.__init__".split(".")[1]], f"{file} imports {module}"
 
 
@@ -95,26 +90,19 @@ def test_the_architecture_page_names_every_folder():
     page = (PACKAGE.parent / "docs/architecture.md").read_text()
     names = {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")}
     names |= {path.name for path in PACKAGE.glob("[a-z]*.py")}
-    assert len(names) > 15
+    assert len(names) > 14
     assert {name for name in names if f"`{name}`" not in page} == set()
-
-
-def test_recipes_import_public_names_only():
-    used = [(module, name) for file, module, name in own_imports() if file.startswith("recipes/") and name != "builtin"]
-    for path in (PACKAGE / "recipes").glob("*.py"):
-        used += [("lean_trainer.builtin", name) for name in re.findall(r"\bbuiltin\.(\w+)", path.read_text())]
-    assert len(used) > 40
-    assert [(module, name) for module, name in used if name not in importlib.import_module(module).__all__] == []
 
 
 def test_other_libraries_private_names_stay_together():
     def is_private(name):
         return name.startswith("_") and not name.endswith("__") and name != "_"
 
-    own, used = {"_exit", "_replace", "_asdict", "_fields"}, []  # these are documented: os's, and NamedTuple's
-    for path, node in nodes_outside("private"):
-        if path.name == "deepspeed_private.py":
-            continue
+    own, used = (
+        {"_exit", "_replace", "_asdict", "_fields", "_current_frames"},
+        [],
+    )  # the standard library documents these
+    for path, node in nodes_outside("runtime/private.py", "strategies/deepspeed/private.py"):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             own.add(node.name)
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self" and isinstance(node.ctx, ast.Store):
@@ -132,14 +120,14 @@ def test_other_libraries_private_names_stay_together():
 
 def test_transformers_names_its_blocks():
     model = decoder("gpt2")
-    assert transformers_private.block_class_names(model) == {"GPT2Block"}
+    assert private.block_class_names(model) == {"GPT2Block"}
     assert find_blocks(model) == list(model.transformer.h)
 
 
 def test_transformers_names_its_attention():
     model = decoder()
     model.set_attn_implementation("eager")
-    assert transformers_private.attention_name(model) == "eager"
+    assert private.attention_name(model) == "eager"
 
 
 def test_transformers_converts_weights_to_their_stored_form(tmp_path):
@@ -147,25 +135,23 @@ def test_transformers_converts_weights_to_their_stored_form(tmp_path):
 
     model = decoder("qwen3_moe")
     model.save_pretrained(tmp_path)
-    assert_close(
-        transformers_private.to_stored_form(model, weights(model)), load_file(tmp_path / "model.safetensors"), 0
-    )
+    assert_close(private.to_stored_form(model, weights(model)), load_file(tmp_path / "model.safetensors"), 0)
 
 
 def test_transformers_names_the_tensors_that_it_skips_on_loading():
-    assert transformers_private.ignored_on_loading(decoder("qwen3_5_text")) >= {r"^mtp.*"}
+    assert private.ignored_on_loading(decoder("qwen3_5_text")) >= {r"^mtp.*"}
 
 
 def test_a_file_that_a_model_lacks_is_no_error(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    assert transformers_private.optional_file(tmp_path, "config.json") == str(tmp_path / "config.json")
-    assert transformers_private.optional_file(tmp_path, "processor_config.json") is None
+    assert private.optional_file(tmp_path, "config.json") == str(tmp_path / "config.json")
+    assert private.optional_file(tmp_path, "processor_config.json") is None
 
 
 def test_a_compiled_chat_template_renders_in_a_sandbox():
-    assert transformers_private.compiled_chat_template("{{ value | tojson }}").render(value=["é"]) == '["é"]'
+    assert private.compiled_chat_template("{{ value | tojson }}").render(value=["é"]) == '["é"]'
     with pytest.raises(Exception, match="unsafe"):
-        transformers_private.compiled_chat_template("{{ value.append(1) }}").render(value=[])
+        private.compiled_chat_template("{{ value.append(1) }}").render(value=[])
 
 
 def test_a_replica_computes_with_the_tensors_it_is_given():

@@ -27,6 +27,3 @@ def absent_encoders(names: Collection[str], model: Any) -> set[str]:
     owners = {name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter in non_text}
     own = {f"model/{name}" for name in model.state_dict() if name.rpartition(".")[0] in owners}
     return set() if own & set(names) else own
-
-
-absent_towers = absent_encoders  # MOVED

@@ -60,8 +60,6 @@ class RunFolder:
         self.notes = Notes()
         self._best: Record = {}  # the record of the step that best/ is from
 
-    wait = property(lambda self: self.writer.wait)  # MOVED
-
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The operating system releases the lock however the process ends. One rank may leave the block alone."""

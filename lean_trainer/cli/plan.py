@@ -16,7 +16,7 @@ from lean_trainer.cli.layout import Layout
 from lean_trainer.cli.workload import PROMPT_LENGTH, ModelSize, Workload
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.kernels import CpuKernels
-from lean_trainer.kernels.cpu.short_attention import MAX_SCORES
+from lean_trainer.kernels.cpu import MAX_SCORES
 from lean_trainer.models.loading import empty_model, load_config
 from lean_trainer.models.lora import add_lora, import_peft
 from lean_trainer.models.source import AdapterBase

@@ -16,7 +16,7 @@ from lean_trainer.data.files.rows import hash_contents, is_arrow, iter_rows, row
 from lean_trainer.data.loader import read_ahead
 from lean_trainer.data.rows import BadRow, Row, UnwantedRow
 from lean_trainer.errors import UsageError, printable
-from lean_trainer.models.outputs import IGNORE
+from lean_trainer.models.structure import IGNORE
 
 Example = dict[str, Any]  # the columns of one row to train on
 Encoded = tuple[list[Example], bool]  # what a row gives, and whether that was cut

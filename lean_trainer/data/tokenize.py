@@ -20,7 +20,7 @@ from lean_trainer.data.encoding import Encoded, Example, Tokenized, encode_rows,
 from lean_trainer.data.files.rows import iter_rows
 from lean_trainer.data.rows import MAX_ROW_CHARACTERS, SIDES, BadRow, Row, UnwantedRow, fold, way_to_ignore
 from lean_trainer.errors import UsageError, printable
-from lean_trainer.models.outputs import IGNORE
+from lean_trainer.models.structure import IGNORE
 from lean_trainer.objectives.rows import MASKS, PER_TOKEN, document_starts, without_padding
 
 Columns = dict[str, np.ndarray]

@@ -4,7 +4,6 @@ import ctypes
 import inspect
 import math
 import platform
-import sys  # MOVED
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -315,6 +314,3 @@ class ShortAttention(torch.autograd.Function):
         query_gradient, key_gradient = torch.bmm(scores, key), torch.bmm(scores.mT, query)
         gradients = query_gradient.mul_(ctx.scale), key_gradient.mul_(ctx.scale), torch.bmm(weights.mT, upstream)
         return *(gradient.view(shape) for gradient, shape in zip(gradients, ctx.shapes, strict=True)), None
-
-
-allocator = sys.modules[f"{__name__}.short_attention"] = sys.modules[__name__]  # MOVED

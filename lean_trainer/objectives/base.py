@@ -116,6 +116,3 @@ class Objective(nn.Module):
 def row_length(row: Any) -> int:
     """How many tokens a row has, or 0 if it isn't tokenised."""
     return len(row["input_ids"]) if isinstance(row, Mapping) and "input_ids" in row else 0
-
-
-Limits = MicroBatchLimits  # MOVED

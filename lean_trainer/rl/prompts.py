@@ -11,7 +11,7 @@ from lean_trainer.data.files.rows import is_arrow, iter_rows
 from lean_trainer.data.prompts import prompt_row, prompt_rows
 from lean_trainer.data.rows import BadRow, Row, UnwantedRow
 from lean_trainer.errors import UsageError
-from lean_trainer.models.positions import max_positions
+from lean_trainer.models.structure import max_positions
 from lean_trainer.rl.config import GRPOConfig
 
 
@@ -37,7 +37,6 @@ class Prompts:
     ) -> None:
         self.tokenizer, self.config, self.tools = tokenizer, config, tools
         self.template_arguments = dict(template_arguments or {})
-        self.padded_columns: frozenset[str] = frozenset()  # MOVED
         text_config = model_config.get_text_config()
         self._positions, self._vocabulary = max_positions(text_config), text_config.vocab_size
         if (config.max_episode_tokens or 0) > (self._positions or float("inf")):

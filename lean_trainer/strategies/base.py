@@ -68,13 +68,6 @@ class Strategy:
     def is_main(self) -> bool:
         return self.ranks.is_main
 
-    is_first_peer = property(lambda self: self.ranks.is_group_leader)  # MOVED
-    agree = property(lambda self: self.ranks.agree)  # MOVED
-    collect = property(lambda self: self.ranks.collect)  # MOVED
-    failing_together = property(lambda self: self.ranks.failing_together)  # MOVED
-    announce_failure = property(lambda self: self.ranks.announce_failure)  # MOVED
-    takes_turn = property(lambda self: self.ranks.takes_turn)  # MOVED
-
     # Preparing
 
     def fill(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from lean_trainer.data.chat.replies import ReplyFinder, Span
 from lean_trainer.data.chat.shapes import Text
 from lean_trainer.data.rows import REASONING_KEYS, BadRow, Row
 from lean_trainer.errors import UsageError
-from lean_trainer.models.outputs import IGNORE
+from lean_trainer.models.structure import IGNORE
 
 Labelled = tuple[list[int], list[int]]  # ids, and labels that line up with them
 MOST_EXAMPLES = 100  # from one chat. Each repeats the turns before it, so their tokens grow quadratically

@@ -1,1 +1,0 @@
-from lean_trainer.builtin.calculator import *  # noqa: F403  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.checkpoint.files import *  # noqa: F403  # MOVED

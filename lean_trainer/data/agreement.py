@@ -1,1 +1,0 @@
-from lean_trainer.data.loader import ReadFailedElsewhere as ReadFailedElsewhere  # MOVED

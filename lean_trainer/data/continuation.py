@@ -1,1 +1,0 @@
-from lean_trainer.data.chat.continuation import *  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.data.rows import *  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.data.chat.messages import Chat, Message, with_arguments  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.data.chat.template import *  # noqa  # MOVED

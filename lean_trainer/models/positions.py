@@ -1,1 +1,0 @@
-from lean_trainer.models.structure import max_positions  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.objectives.rows import Tokens  # noqa: F401  # MOVED

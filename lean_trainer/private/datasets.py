@@ -1,1 +1,0 @@
-from lean_trainer.runtime.private import *  # noqa: F403  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.strategies.deepspeed.config import ZeroConfig  # noqa: F401  # MOVED

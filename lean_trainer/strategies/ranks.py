@@ -1,1 +1,0 @@
-from lean_trainer.runtime.ranks import *  # noqa: F403  # MOVED

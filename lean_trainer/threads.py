@@ -1,1 +1,0 @@
-from lean_trainer.runtime.threads import EventLoop, Worker  # noqa: F401  # MOVED
