@@ -85,6 +85,25 @@ def test_a_checkpoint_without_its_vision_encoder_trains_on_text_and_gains_none()
         learner.forward_backward([ROWS[0] | {"pixel_values": torch.zeros(3, size, size)}])
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_weight_beside_the_encoder_may_be_absent_with_it_but_not_alone(rank):
+    tiny("LlavaNextForConditionalGeneration").save_pretrained("model")
+    rewrite("model/model.safetensors", without("image_newline"))
+    with pytest.raises(UsageError, match=r"lack 1 .*image_newline"):
+        load_model("model", strategy=CPU)
+    rewrite("model/model.safetensors", without("vision_tower"))
+    Learner(add_lora(load_model("model", strategy=CPU), rank)).export("out", merge_lora=True)
+    assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
+
+
+@pytest.mark.parametrize("part", ["whole", "base"])
+def test_a_tied_head_and_a_tensor_to_spare_are_no_fault(part):
+    model = decoder("llama", tie_word_embeddings=True)
+    (model if part == "whole" else model.model).save_pretrained("model")
+    rewrite("model/model.safetensors", lambda tensors: tensors | {"v_head.summary.weight": torch.zeros(1, 32)})
+    assert_close(weights(load_model("model", strategy=CPU)), weights(model), 0)
+
+
 def test_pretraining_refuses_a_folder_with_no_tokenizer():
     decoder("gpt2").config.save_pretrained("model")
     Path("texts.jsonl").write_text("".join(json.dumps({"text": f"text {n}"}) + "\n" for n in range(200)))

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from lean_trainer.checkpoint.files import Staging, require_finite
 from lean_trainer.errors import UsageError
 from lean_trainer.models.loading import text_tokenizer
-from lean_trainer.models.merging import merged_config, merged_tensors, require_mergeable, stored_names
+from lean_trainer.models.lora import merged_config, merged_tensors, require_mergeable, stored_names
 from lean_trainer.models.source import BASE_RECORD, base_record, processor_files, source_folder, unloaded_tensors
 from lean_trainer.models.stop_tokens import generation_config
 from lean_trainer.models.structure import fp32_names, is_peft, is_transformers, set_config_dtype, without_peft
@@ -87,7 +87,7 @@ def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool, d
             folder.attempt(lambda: _write_config(model, folder.path, dtype), "config.json")
         if is_transformers(model) and without_peft(model).can_generate():
             folder.attempt(lambda: _write_generation_config(model, tokenizer, folder.path), "generation_config.json")
-        for file in processor_files(model) if is_transformers(model) else ():
+        for file in processor_files(model):
             folder.attempt(partial(shutil.copyfile, file, folder.path / file.name), file.name)
         if tokenizer is not None:
             folder.attempt(lambda: tokenizer.save_pretrained(folder.path), "the tokenizer's files")
@@ -98,20 +98,13 @@ def write(path: Path, strategy: Strategy, *, tokenizer: Any, merge_lora: bool, d
 def _model_tensors(strategy: Strategy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     model, specs = strategy.model, strategy.weight_specs
     types = {name: spec.dtype for name, spec in merged_weights(model, specs, specs.__getitem__, dtype)}
-    absent = _absent_names(without_peft(model))
+    absent = getattr(without_peft(model), "absent_weights", ())  # encoders that the loaded files lacked
     for name, tensor in merged_weights(model, specs, strategy.weight, None):
         if name not in absent:
             yield name, _cast(name, tensor, types[name])
     # Every rank must give the same stream, and on several machines the files may be in one cache only.
-    if is_transformers(model) and not strategy.ranks.agree(source_folder(model) is None):
+    if not strategy.ranks.agree(source_folder(model) is None):
         yield from ((name, tensor) for name, tensor in unloaded_tensors(model) if name not in types)
-
-
-def _absent_names(plain: Any) -> Collection[str]:
-    """The stored names of encoder weights that the loaded files lacked, and that hold random numbers."""
-    absent = set(getattr(plain, "absent_weights", ()))
-    specs = {name: torch.empty(t.shape, device="meta") for name, t in plain.state_dict().items() if name in absent}
-    return to_stored_form(plain, specs).keys() if specs else ()
 
 
 def _adapter_tensors(strategy: Strategy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

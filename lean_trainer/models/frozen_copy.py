@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lean_trainer.errors import UsageError
-from lean_trainer.models.merging import merged_config
+from lean_trainer.models.lora import merged_config
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.models.structure import fp32_names, stored_tensors, without_peft
 from lean_trainer.runtime.private import to_stored_form

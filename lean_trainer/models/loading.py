@@ -4,8 +4,8 @@ import copy
 import os
 import socket
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Protocol
@@ -22,7 +22,7 @@ from lean_trainer.models.lora import import_peft
 from lean_trainer.models.quantized import nf4_config, options_for_quantized_checkpoint
 from lean_trainer.models.source import PROCESSOR_FILES, AdapterBase
 from lean_trainer.models.structure import non_text_parameters
-from lean_trainer.runtime.private import forget_renaming, optional_file
+from lean_trainer.runtime.private import forget_renaming, optional_file, to_stored_form
 from lean_trainer.runtime.ranks import Ranks
 from lean_trainer.runtime.seeding import seeded_torch
 
@@ -59,16 +59,17 @@ def load_model(
         raise UsageError(f"quantize must be 'nf4' or None, not {quantize!r}.")
     base = _load_in_turns(AdapterBase.read, name, revision, strategy.ranks, "model")
     quantization = quantize or (base and base.quantization)
-    if quantization:
-        with _explained("model" if quantize else "QLoRA adapter", name):
-            strategy.require_4bit()
-    load = partial(_model, trust_remote_code=trust_remote_code, quantization=quantization, device=strategy.device)
+    load = partial(_model, trust_remote_code=trust_remote_code, quantization=quantization, strategy=strategy)
     if base is None:
         return _load_in_turns(load, name, revision, strategy.ranks, "model")
     model = _load_in_turns(load, base.name, base.revision, strategy.ranks, "adapter's base model")
-    with _explained("adapter", name):
-        strategy.ranks.on_main(partial(base.require_unchanged, model))
-    return _load_in_turns(partial(_with_adapter, model), name, revision, strategy.ranks, "adapter")
+
+    def load_adapter(name: Name, **options: Any) -> Any:
+        if strategy.ranks.is_main:  # it reads all of the base's files
+            base.require_unchanged(model)
+        return _with_adapter(model, name, **options)
+
+    return _load_in_turns(load_adapter, name, revision, strategy.ranks, "adapter")
 
 
 def load_config(
@@ -141,14 +142,6 @@ def _load_in_turns(load: Callable[..., Any], name: Name, revision: str | None, r
     return loaded
 
 
-@contextmanager
-def _explained(what: str, name: Name) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"Can't load the {what} '{name}': {error}") from error.__cause__
-
-
 def _cached_commit(name: Name, revision: str | None) -> str | None:
     """The commit that a branch or a tag stood for when this machine last asked."""
     if os.path.exists(name):
@@ -182,8 +175,10 @@ def empty_model(config: Any, *, trust_remote_code: bool = False) -> Any:
         return cls(config)
 
 
-def _model(name: Name, *, trust_remote_code: bool, quantization: Any, device: torch.device, **options: Any) -> Any:
+def _model(name: Name, *, trust_remote_code: bool, quantization: Any, strategy: Placement, **options: Any) -> Any:
     """`quantization` is "nf4", bitsandbytes' settings, or None. `options` are the Hub's."""
+    if quantization:
+        strategy.require_4bit()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     changes: dict[str, Any] = {}
     if getattr(config, "quantization_config", None):
@@ -191,7 +186,7 @@ def _model(name: Name, *, trust_remote_code: bool, quantization: Any, device: to
     elif quantization:
         empty = empty_model(config, trust_remote_code=trust_remote_code)
         settings = nf4_config(empty) if quantization == "nf4" else transformers.BitsAndBytesConfig(**quantization)
-        changes = {"quantization_config": settings, "device_map": {"": device}}
+        changes = {"quantization_config": settings, "device_map": {"": strategy.device}}
     # The seed makes absent encoders the same on every rank. With ACCELERATE_USE_FSDP, which `accelerate launch` sets,
     # transformers would give zeros to every rank but the first.
     with seeded_torch(0), patch_environment(ACCELERATE_USE_FSDP="false"):
@@ -222,14 +217,16 @@ def _require_all_weights(model: Any, report: Mapping[str, Any]) -> None:
     for name, stored, wanted in sorted(report["mismatched_keys"]):
         raise UsageError(f"its {name} has the shape {tuple(stored)}, and its config.json asks for {tuple(wanted)}.")
     tensors, encoders = model.state_dict(keep_vars=True), set(non_text_parameters(model))
-    missing = sorted(name for name in report["missing_keys"] if tensors[name].is_floating_point())
+    missing = {name: tensors[name] for name in sorted(report["missing_keys"]) if tensors[name].is_floating_point()}
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in missing}
-    if needed := [name for name in missing if not encoders or not encoders.issuperset(owners[name].parameters())]:
+    absent = {name: owner for name, owner in owners.items() if encoders and encoders.issuperset(owner.parameters())}
+    # A weight that lies beside an encoder, as LLaVA's `image_newline` does, may be absent along with it.
+    if needed := [name for name in missing if name not in absent and not (absent and missing[name] in encoders)]:
         hint = f" They hold {unused[0]}, which it has no place for." if unused else ""
         raise UsageError(f"its files lack {len(needed)} of the model's weights, such as {needed[0]}.{hint}")
-    model.absent_weights = missing  # the export leaves them out
-    for name, owner in owners.items():
+    for name, owner in absent.items():
         owner.register_forward_pre_hook(partial(_refuse_absent, name))
+    model.absent_weights = set(to_stored_form(model, missing))  # the export leaves them out
 
 
 def _refuse_absent(name: str, *_: Any) -> NoReturn:

@@ -15,8 +15,6 @@ from lean_trainer.models.structure import is_peft, is_transformers, non_text_par
 
 logger = logging.getLogger("lean_trainer")
 DEQUANTIZED_ON_LOADING = ("fp8", "mxfp8", "mxfp4", "compressed-tensors")
-# A layer's scales, which bitsandbytes keeps outside the module: each buffer's name, and where it is in `quant_state`.
-SCALES = {"block_scales": ("", "absmax"), "scale_scales": ("state2", "absmax"), "scale_offset": ("", "offset")}
 
 
 def is_4bit(module: nn.Module) -> bool:
@@ -94,15 +92,13 @@ def _refusal(what: str) -> UsageError:
 def _adopt(layer: Any, device: torch.device) -> None:
     layer.state_dict()  # undoes the layout that bitsandbytes switches to for inference on a CPU
     layer.to(device)
-    layer.quant_state = layer.weight.quant_state
-    for name, (owner, attribute) in SCALES.items():
-        if (tensor := getattr(_part(layer.quant_state, owner), attribute, None)) is not None:
-            layer.register_buffer(name, tensor)  # so that checkpoints hold it, and DDP's ranks agree on it
+    layer.quant_state = state = layer.weight.quant_state
+    # bitsandbytes keeps the scales outside the module. As buffers, checkpoints hold them and DDP's ranks agree on them.
+    layer.register_buffer("block_scales", state.absmax)
+    if state.nested:
+        layer.register_buffer("scale_scales", state.state2.absmax)
+        layer.register_buffer("scale_offset", state.offset)
     layer.__class__ = _trainable_class(layer.__class__)
-
-
-def _part(state: Any, name: str) -> Any:
-    return getattr(state, name) if name else state
 
 
 @cache
@@ -124,13 +120,3 @@ def dequantized_weight(layer: Any) -> Tensor:
     import bitsandbytes
 
     return bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.quant_state)
-
-
-def dequantized(layer: Any, *, shape_only: bool) -> nn.Linear:
-    """A plain fp32 layer with the values that the 4-bit one computes with."""
-    plain = nn.Linear(layer.in_features, layer.out_features, bias=layer.bias is not None, device="meta")
-    if not shape_only:
-        plain.weight = nn.Parameter(dequantized_weight(layer).float())
-        if layer.bias is not None:
-            plain.bias = nn.Parameter(layer.bias.detach().float())
-    return plain.requires_grad_(False)

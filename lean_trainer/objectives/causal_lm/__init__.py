@@ -24,9 +24,8 @@ from lean_trainer.models.structure import (
     without_peft,
 )
 from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, WithRouterLoss
-from lean_trainer.objectives.causal_lm.attention import backbone_outputs
 from lean_trainer.objectives.causal_lm.head import Head, logits_at, read_logits
-from lean_trainer.objectives.causal_lm.packing import build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.packing import backbone_outputs, build_pack, plan_packs
 from lean_trainer.objectives.causal_lm.probe import enable_packing
 from lean_trainer.objectives.model_loss import ModelLoss
 from lean_trainer.objectives.rows import (

@@ -17,28 +17,15 @@ from lean_trainer.kernels.portable import Kernels
 from lean_trainer.kernels.scoring import LogitRule
 from lean_trainer.models.overrides import overriding_forwards
 from lean_trainer.models.structure import backbone, find_blocks, is_multimodal, own_config
-from lean_trainer.objectives.causal_lm.attention import ATTENTION_NAME, register_attention, run_backbone
 from lean_trainer.objectives.causal_lm.head import logits_at
-from lean_trainer.objectives.causal_lm.packing import build_pack
+from lean_trainer.objectives.causal_lm.packing import ATTENTION_NAME, build_pack, run_backbone
 from lean_trainer.runtime.private import attention_name
 
 # The probe runs before the model is sharded, on one CPU thread. Past this many weights, only new kinds of block run.
 PROBED_PARAMETERS = 500_000_000
 POSITION_NAMES = ("layer_idx", "layer_id", "layer_number")
-
-
-@dataclass(frozen=True)
-class RouterLoss:
-    """A mixture of experts' own load-balancing loss, called apart from its `forward`, which computes all logits."""
-
-    function: Callable[..., Tensor]
-    experts_per_token: int
-    coefficient: float
-
-    def __call__(self, router_logits: Sequence[Tensor], is_real: Tensor) -> Tensor:
-        """Each layer's logits are [tokens, experts]. `is_real` is [rows, length], and 0 for padding."""
-        experts = router_logits[0].shape[-1]
-        return self.coefficient * self.function(tuple(router_logits), experts, self.experts_per_token, is_real)
+# Takes each layer's router logits [tokens, experts], and a mask [rows, length] that is 0 for padding.
+RouterLoss = Callable[[Sequence[Tensor], Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,10 +47,7 @@ def enable_packing(model: Any) -> PackingSupport:
     scale = getattr(config, "logit_scale", None) or 1 / (getattr(config, "logits_scaling", None) or 1)
     rule = LogitRule(scale, getattr(config, "final_logit_softcapping", None))
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    first = np.arange(5, 12) % vocabulary
-    rows = [first, np.concatenate([first[:4], first[:2]])]
-
-    ids, router_loss = torch.from_numpy(first).to(model.device), _find_router_loss(model)
+    ids, router_loss = torch.arange(5, 12, device=model.device) % vocabulary, _find_router_loss(model)
 
     language_model = backbone(model) if is_multimodal(model) else model  # encoders keep their own attention
     original, training = attention_name(language_model), model.training
@@ -76,10 +60,10 @@ def enable_packing(model: Any) -> PackingSupport:
         causal = _is_causal(model, ids)
         obstacle = _obstacle_in_config(model) or (None if plain_head else "its head is more than a linear layer")
         if obstacle is None:
-            expected = torch.cat([_hidden_states(model, torch.from_numpy(row).to(model.device))[0] for row in rows])
-            register_attention()
+            rows = [ids, torch.cat([ids[:4], ids[:2]])]  # they share a prefix
+            expected = torch.cat([_hidden_states(model, row)[0] for row in rows])
             language_model.set_attn_implementation(ATTENTION_NAME)
-            obstacle = _obstacle_in_pack(model, rows, expected)
+            obstacle = _obstacle_in_pack(model, [row.cpu().numpy() for row in rows], expected)
     if obstacle and attention_name(language_model) != original:
         language_model.set_attn_implementation(original)
     model.train(training)
@@ -191,7 +175,10 @@ def _hook(module: nn.Module | None, hook: Any) -> AbstractContextManager[Any]:
 
 
 def _find_router_loss(model: Any) -> RouterLoss | None:
-    """By transformers' usual names. The probe then checks the result against the model's own loss."""
+    """A mixture of experts' load-balancing loss, to call apart from its `forward`, which computes all logits.
+
+    It is found by transformers' usual names. The probe then checks the result against the model's own loss.
+    """
     config = model.config.get_text_config()
     function = getattr(sys.modules.get(type(model).__module__), "load_balancing_loss_func", None)
 
@@ -202,7 +189,7 @@ def _find_router_loss(model: Any) -> RouterLoss | None:
     chosen, coefficient = setting("num_experts_per_tok", "moe_k"), setting("router_aux_loss_coef", "aux_loss_coef")
     if not (getattr(config, "output_router_logits", False) and function and chosen and coefficient):
         return None
-    return RouterLoss(function, chosen, coefficient)
+    return lambda logits, is_real: coefficient * function(tuple(logits), logits[0].shape[-1], chosen, is_real)
 
 
 def _skipping_repeated_blocks(model: Any) -> AbstractContextManager[None]:
