@@ -28,7 +28,7 @@ from lean_trainer.sampling.engine import Engine
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.engine.scheduler import Scheduler, plan_cache
-from lean_trainer.sampling.turns import Request
+from lean_trainer.sampling.protocol import Request
 
 PROMPTS = [row["input_ids"] for row in token_rows(6)]
 SETTINGS = SamplingSettings(group_size=3, max_new_tokens=24, temperature=0.9, stop_token_ids=tuple(range(1, 12)))
@@ -282,7 +282,7 @@ def test_the_scheduler_runs_each_completion_once_beside_its_own_prompt(prompts, 
         assert scheduler.running or not scheduler.waiting
         computed += [prompt.token_ids[0] for prompt in new_prompts]
         stored |= {prompt.slot: prompt.token_ids[0] for prompt in new_prompts}
-        ran += [sequence.episode for sequence in started]
+        ran += [sequence.context for sequence in started]
         held = [each.slot for each in (*scheduler.running.values(), *scheduler.paused.values())]
         assert sorted([*held, *scheduler.free_slots]) == list(range(shape.rows))
         # Only a full prompt cache leaves a slot empty.
@@ -291,11 +291,11 @@ def test_the_scheduler_runs_each_completion_once_beside_its_own_prompt(prompts, 
         assert slots == sorted(set(slots)) and len(slots) == size and max(rows) < size
         for slot, sequence in scheduler.running.items():
             cell = cells[slots.index(slot)]
-            assert slots[rows[cell]] == slot and stored[cell // scheduler.rows_per_prompt] == sequence.episode // group
+            assert slots[rows[cell]] == slot and stored[cell // scheduler.rows_per_prompt] == sequence.context // group
         for sequence in random.sample(list(scheduler.running.values()), random.randint(0, len(scheduler.running))):
             scheduler.pause(sequence, [0])
         for sequence in random.sample(list(scheduler.paused.values()), len(scheduler.paused) // 2):
-            scheduler.resume(sequence.episode, Request(sequence.history, 0, 1, [sequence.episode]))
+            scheduler.resume(sequence.context, Request(sequence.history, 0, 1, [sequence.context]))
         if scheduler.paused:
             scheduler.release(min(scheduler.paused))
         elif scheduler.running:
@@ -313,7 +313,7 @@ class Script:
         self.agents, self.only_on_wait = agents, only_on_wait
         self.asked, self.log, self.replies, self.ready = {}, [], [{} for _ in agents], []
         self.owed, self.owner = set(), {}
-        for agent, number in enumerate(first.episodes):
+        for agent, number in enumerate(first.contexts):
             next(agents[agent])
             self.asked[number], self.owner[number] = (first.prompt, first.seed, agent), agent
 
@@ -321,10 +321,10 @@ class Script:
     def unanswered(self):
         return len(self.owed)
 
-    def reply(self, episode, completion):
-        self.log.append((*self.asked.pop(episode), completion))
-        self.owed.add(episode)
-        self.replies[agent := self.owner[episode]][episode] = completion.token_ids
+    def reply(self, context, completion):
+        self.log.append((*self.asked.pop(context), completion))
+        self.owed.add(context)
+        self.replies[agent := self.owner[context]][context] = completion.token_ids
         self.ready += [] if agent in map(self.owner.get, self.asked) else [agent]
 
     def answers(self, *, wait, gather, stalled=False):

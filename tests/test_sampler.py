@@ -8,16 +8,18 @@ from helpers import (
     assert_close,
     decoder,
     plain_logits,
+    randomize,
     token_rows,
 )
 
 from lean_trainer import Learner, UsageError
 from lean_trainer.kernels import cpu
 from lean_trainer.kernels.portable import DecodingLinear, Kernels
+from lean_trainer.models import add_lora
 from lean_trainer.rl import LocalSampler, SamplingSettings
 from lean_trainer.sampling import local
 from lean_trainer.sampling.linears import fuse_linears
-from lean_trainer.sampling.turns import Request, SingleTurn
+from lean_trainer.sampling.protocol import Request, SingleTurn
 
 KINDS = ["qwen2", "qwen3", "mistral", "gemma2", "granite", "gpt2", "qwen3_moe", "lfm2", "mamba"]
 PROMPTS = [row["input_ids"] for row in token_rows(4)] + [[9]]
@@ -114,6 +116,21 @@ def test_a_subclass_that_overrides_only_the_protocols_methods_gets_their_calls()
     sampler.sync(Learner(model))
     sampler.converse([Request([9], 0, 2, [7])], SamplingSettings(), dialogue, 2)
     assert calls == ["load_weights", "sample"] and list(dialogue.completions) == [7]
+
+
+def test_merged_weights_replace_an_adapter_that_was_kept_apart():
+    def logprobs(sampler):
+        return sampler.sample([[9]], SamplingSettings(max_new_tokens=1, temperature=0), [0])[0][0].logprobs
+
+    learner, plain = Learner(model := randomize(add_lora(decoder(), 2))), Learner(decoder(seed=1))
+    sampler, fresh = (LocalSampler(model, dtype=torch.bfloat16) for _ in range(2))
+    sampler.sync(learner)
+    with_adapter = logprobs(sampler)
+    for each in (sampler, fresh):
+        each.load_weights(plain.named_weights())
+    assert logprobs(sampler) == logprobs(fresh) != with_adapter
+    sampler.sync(learner)
+    assert logprobs(sampler) == with_adapter
 
 
 def test_new_weights_reach_layers_large_enough_to_be_prepacked():

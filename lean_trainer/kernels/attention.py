@@ -1,6 +1,7 @@
 """Attention over packed sequences in plain PyTorch, with one SDPA call for each segment, and as a custom operator."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -136,9 +137,7 @@ class AttentionOp:
     def _seeded(self, seed: Tensor, offsets: Tensor, inputs: list[Tensor], options: Options) -> Tensor:
         """Seed dropout, so that the recomputation draws the same mask as the forward pass."""
         query, key, value = inputs
-        if not options.dropout:
-            return by_segment(self.attend, offsets, query, key, value, options)
-        with seeded_torch(int(seed), [query.device]):
+        with seeded_torch(int(seed), [query.device]) if options.dropout else nullcontext():
             return by_segment(self.attend, offsets, query, key, value, options)
 
     def _differentiate(self, ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

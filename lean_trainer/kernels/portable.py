@@ -1,8 +1,8 @@
 """The interface that each device implements, with plain PyTorch defaults that run on any device."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -98,6 +98,7 @@ class Kernels:
         """Returns a wrapper that captures a step and then replays it. Each wrapped call runs exactly one step."""
         return lambda step: step
 
-    def forbidding_sync(self) -> AbstractContextManager[None]:
-        """Within this context a host-device sync raises, since a step that syncs can't be captured."""
-        return nullcontext()
+    @contextmanager
+    def forbidding_sync(self) -> Iterator[None]:
+        """In this context, or a step that it decorates, a host-device sync raises, since it can't be captured."""
+        yield

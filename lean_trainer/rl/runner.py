@@ -76,7 +76,7 @@ class Runner:
         for group, members in groups:
             contexts, own = zip(*members, strict=True)
             is_alike = len(own) == size and all(request.prompt == own[0].prompt for request in own)
-            requests += [own[0]._replace(seed=group_seeds[group], episodes=contexts)] if is_alike else own
+            requests += [own[0]._replace(seed=group_seeds[group], contexts=contexts)] if is_alike else own
         return requests
 
     def _start_tasks(self) -> None:

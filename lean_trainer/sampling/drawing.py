@@ -68,10 +68,13 @@ class TokenBuffer:
     """The completions being written, in tensors that never move.
 
     A slot holds up to `capacity` tokens after its prompt. Its current turn lies from its start to its limit.
+    Stop strings, which may span several tokens, need the `tokenizer`.
     """
 
-    def __init__(self, count: int, capacity: int, settings: SamplingSettings, device: torch.device) -> None:
-        self.settings = settings
+    def __init__(
+        self, count: int, capacity: int, settings: SamplingSettings, device: torch.device, tokenizer: Any
+    ) -> None:
+        self.settings, self.tokenizer = settings, tokenizer
         self.stop_ids = torch.tensor(settings.stop_token_ids, dtype=torch.int64, device=device)
         self.streams, self.starts, self.limits, self.lengths = (
             torch.zeros(count, dtype=torch.int64, device=device) for _ in range(4)
@@ -97,14 +100,15 @@ class TokenBuffer:
         self.live[slots] = live & ~stops
         return tokens
 
-    def stop(self, slots: Sequence[int]) -> None:
-        self.live.index_fill_(0, torch.tensor(slots, dtype=torch.int64, device=self.live.device), False)
-
-    def newest(self, count: int) -> list[list[int]]:
-        """Up to this many of each slot's newest tokens, from the turn being written."""
+    def stop_at_strings(self, slots: Sequence[int], new_tokens: int) -> list[int]:
+        """Stop, and return, those of the slots in which one of the last `new_tokens` completes a stop string."""
+        # A token has at least one byte. One more, since a tokenizer may drop the space at the start of a text.
+        count = new_tokens + max(len(string.encode()) for string in self.settings.stop_strings) + 1
         columns = self.lengths[:, None] + torch.arange(-count, 0, device=self.ids.device)
-        tokens = self.ids.gather(1, columns.clamp(min=0)).masked_fill(columns < self.starts[:, None], -1)
-        return [[token for token in row if token >= 0] for row in tokens.tolist()]
+        tails = self.ids.gather(1, columns.clamp(min=0)).masked_fill(columns < self.starts[:, None], -1).tolist()
+        stopped = [slot for slot in slots if self._has_stop_string([token for token in tails[slot] if token >= 0])]
+        self.live.index_fill_(0, torch.tensor(stopped, dtype=torch.int64, device=self.live.device), False)
+        return stopped
 
     def completions(self, slots: Sequence[int]) -> list[Completion]:
         """The turns in these slots, read by the host."""
@@ -115,26 +119,16 @@ class TokenBuffer:
             ids, values = ids[start:end], values[start:end]
             if math.isnan(values[-1]):
                 raise TrainingError("The model's logits are not finite, so nothing can be sampled. Try bf16 or fp32.")
-            found.append(Completion(ids, values, finished=ids[-1] in self.settings.stop_token_ids))
+            found.append(self._completion(ids, values))
         return found
 
+    def _completion(self, ids: list[int], logprobs: list[float]) -> Completion:
+        """Up to and including the token that completes the first stop string, if there is one."""
+        if not (self.settings.stop_strings and self._has_stop_string(ids)):
+            return Completion(ids, logprobs, finished=ids[-1] in self.settings.stop_token_ids)
+        length = bisect.bisect_left(range(len(ids)), True, key=lambda length: self._has_stop_string(ids[:length]))
+        return Completion(ids[:length], logprobs[:length], finished=True)
 
-class StopStrings:
-    """Ends a completion at a string, which may span several tokens."""
-
-    def __init__(self, tokenizer: Any, strings: Sequence[str]) -> None:
-        self._tokenizer, self._strings = tokenizer, strings
-        # A token has at least one byte. One more, since a tokenizer may drop the space at the start of a text.
-        self.most_tokens = max(len(string.encode()) for string in strings) + 1
-
-    def are_in(self, ids: Sequence[int]) -> bool:
-        text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return any(string in text for string in self._strings)
-
-    def cut(self, completion: Completion) -> Completion:
-        """Up to and including the token that completes the first stop string."""
-        ids = completion.token_ids
-        if not self.are_in(ids):
-            return completion
-        length = bisect.bisect_left(range(len(ids)), True, key=lambda length: self.are_in(ids[:length]))
-        return Completion(ids[:length], completion.logprobs[:length], finished=True)
+    def _has_stop_string(self, ids: list[int]) -> bool:
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return any(string in text for string in self.settings.stop_strings)

@@ -4,7 +4,7 @@ Each gets a subclass, and not a `forward` of its own, which would make the compi
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -92,43 +92,31 @@ class _Siblings:
 # LoRA, apart from the base weights. Merged in bf16, most of a small update would be lost.
 
 
-class Adapters:
-    """The low-rank factors of each plain LoRA layer, by the name of the layer in the model without peft."""
+def unmerged_layers(model: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """The LoRA layers to keep so, by their names without peft. In fp32 merging loses nothing, and decodes faster."""
+    layers = plain_lora_layers(model).items()
+    return {name: layer for name, layer in layers if dtype != torch.float32 or is_4bit(layer.base_layer)}
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.factors: dict[str, tuple[Tensor, Tensor]] = {}
 
-    def layers(self, model: Any) -> dict[str, Any]:
-        """The layers to keep unmerged. In fp32 merging loses nothing, and decodes faster."""
-        layers = plain_lora_layers(model).items()
-        return {name: layer for name, layer in layers if self.dtype != torch.float32 or is_4bit(layer.base_layer)}
+def gather_factors(learner: Learner, layers: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each layer's name and its two low-rank factors, the second one scaled. All ranks go through them."""
+    names = stored_names(learner.model)
+    for name, layer in layers.items():
+        (adapter,) = layer.active_adapters
+        down, up = (learner.strategy.weight(names[part[adapter].weight]) for part in (layer.lora_A, layer.lora_B))
+        yield name, down, up * layer.scaling[adapter]
 
-    def refresh(self, learner: Learner, copy: Any) -> None:
-        """Gather the factors on every rank, and copy them into `copy` in place. An idle rank passes None."""
-        names = stored_names(learner.model)
-        for name, layer in self.layers(learner.model).items():
-            (adapter,) = layer.active_adapters
-            down, up = (learner.strategy.weight(names[part[adapter].weight]) for part in (layer.lora_A, layer.lora_B))
-            if copy is None:
-                continue
-            if name not in self.factors:
-                self._attach(name, copy.model.get_submodule(name), down, up)
-            self.factors[name][0].copy_(down)
-            self.factors[name][1].copy_(up * layer.scaling[adapter])
 
-    def clear(self) -> None:
-        """For weights that come with the adapter merged in."""
-        for _, up in self.factors.values():
-            up.zero_()
-
-    def _attach(self, name: str, layer: Any, down: Tensor, up: Tensor) -> None:
-        dtype, device = self.dtype if is_4bit(layer) else layer.weight.dtype, layer.weight.device
+def load_factors(layer: Any, down: Tensor, up: Tensor, dtype: torch.dtype) -> None:
+    """Copy them in place into a layer of the sampler's, which the first time gets buffers for them."""
+    if not hasattr(layer, "lora_up"):
+        dtype, device = dtype if is_4bit(layer) else layer.weight.dtype, layer.weight.device
         for buffer, factor in (("lora_down", down), ("lora_up", up)):
             layer.register_buffer(buffer, torch.empty(factor.shape, dtype=dtype, device=device), persistent=False)
-        self.factors[name] = layer.lora_down, layer.lora_up
         vars(layer).pop("forward", None)  # a hook's, which would hide the subclass's
         layer.__class__ = _adapted_class(layer.__class__)
+    layer.lora_down.copy_(down)
+    layer.lora_up.copy_(up)
 
 
 @cache

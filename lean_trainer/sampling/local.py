@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,23 @@ from lean_trainer.learner import Learner
 from lean_trainer.models.frozen_copy import FrozenCopy
 from lean_trainer.models.quantized import is_4bit
 from lean_trainer.objectives.causal_lm.probe import enable_packing
-from lean_trainer.sampling.drawing import StopStrings, check_prompts
+from lean_trainer.sampling.drawing import check_prompts
 from lean_trainer.sampling.engine import Engine, working_ways
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.engine.scheduler import plan_cache
-from lean_trainer.sampling.linears import Adapters, fuse_linears
+from lean_trainer.sampling.linears import fuse_linears, gather_factors, load_factors, unmerged_layers
 from lean_trainer.sampling.padded import PaddedDecoder, without_cudnn_attention
-from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.subclasses import overrides, send_named_weights
-from lean_trainer.sampling.turns import GATHERING_SECONDS, Dialogue, Request, SingleTurn, converse
+from lean_trainer.sampling.protocol import (
+    GATHERING_SECONDS,
+    Completion,
+    Dialogue,
+    Request,
+    SamplingSettings,
+    SingleTurn,
+    converse,
+    send_named_weights,
+)
 
 GIB = 2**30
 
@@ -57,8 +65,7 @@ class LocalSampler:
         require_in_range("cache_gib", cache_gib, above=0)
         self._copy = FrozenCopy(model, torch.device(device), dtype)
         self._kernels = kernels_for(torch.device(device), dtype)
-        self._adapters = Adapters(dtype)
-        bases = {name: layer.base_layer for name, layer in self._adapters.layers(model).items()}
+        bases = {name: layer.base_layer for name, layer in unmerged_layers(model, dtype).items()}
         self._shared = {name: layer for name, layer in bases.items() if is_4bit(layer)}
         self._copy.share(self._shared)
         if self._copy.nbytes > (room := self._kernels.memory_left()):
@@ -71,37 +78,48 @@ class LocalSampler:
         self._compile = self._kernels.compiles_by_default if compile is None else compile
         self._decoder: Network | PaddedDecoder | None = None
         self._runner: Runner | None = None
+        self._adapted: set[Any] = set()  # the layers that have an adapter beside them
 
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """They are copied in place, so recorded steps use them too."""
         if self._shared:
             raise UsageError("This sampler shares the model's 4-bit weights, so call sync(learner) instead.")
         self._copy.load(named_tensors)
-        self._adapters.clear()
+        for layer in self._adapted:  # these weights come with the adapter merged in
+            layer.lora_up.zero_()
         self._refresh()
 
     def sync(self, learner: Learner) -> None:
         """Take the learner's weights, an adapter unmerged in 16 bits. All ranks call it. Group leaders keep them."""
-        if overrides(self, "load_weights", but_not="sync"):
+        if self._overrides("load_weights", but_not="sync"):
             return send_named_weights(self, learner)
-        strategy, adapted = learner.strategy, set(self._adapters.layers(learner.model).values())
-        weights = merged_weights(learner.model, strategy.weight_specs, strategy.weight, self._copy.dtype, bare=adapted)
-        if strategy.ranks.is_group_leader:
-            self._copy.load(weights)
-        for _ in weights:  # gathering each tensor is a collective
-            pass
-        if adapted and not self._adapters.factors:
+        strategy, dtype = learner.strategy, self._copy.dtype
+        unmerged = unmerged_layers(learner.model, dtype)
+        bare = set(unmerged.values())
+        weights = merged_weights(learner.model, strategy.weight_specs, strategy.weight, dtype, bare=bare)
+        factors = gather_factors(learner, unmerged)
+        if not strategy.ranks.is_group_leader:
+            for _ in chain(weights, factors):  # gathering each tensor is a collective
+                pass
+            return
+        self._copy.load(weights)
+        if unmerged and not self._adapted:
             self._runner = None  # its recorded steps lack the adapter
-        self._adapters.refresh(learner, self._copy if strategy.ranks.is_group_leader else None)
-        if strategy.ranks.is_group_leader:
-            self._refresh()
+        for name, down, up in factors:
+            self._adapted.add(layer := self._copy.model.get_submodule(name))
+            load_factors(layer, down, up, dtype)
+        self._refresh()
+
+    def _overrides(self, method: str, *, but_not: str) -> bool:
+        """Whether a subclass replaced one of the protocol's methods, and not the faster one that stands in for it."""
+        owners = (vars(owner) for owner in (self, *type(self).__mro__))
+        return but_not not in next(names for names in owners if method in names or but_not in names)
 
     def _refresh(self) -> None:
         if self._decoder is None:
-            self._set_up()
-        else:
-            for linear in self._linears:
-                linear.refresh()
+            return self._set_up()
+        for linear in self._linears:
+            linear.refresh()
 
     def _set_up(self) -> None:
         model, kernels, self._own_thread = self._copy.model, self._kernels, threading.get_ident()
@@ -110,7 +128,7 @@ class LocalSampler:
         self._linears = fuse_linears(model, DecodingLinear if compile else kernels.decoding_linear)
         with torch.inference_mode():
             if support.obstacle:
-                self._decoder = PaddedDecoder(model)
+                self._decoder = PaddedDecoder(model, self._tokenizer)
             else:
                 network = Network(model, support.rule)
                 self._records, self._compiled = working_ways(network, kernels, compile=compile)
@@ -122,7 +140,7 @@ class LocalSampler:
     ) -> list[list[Completion]]:
         lists = [np.asarray(prompt, dtype=np.int64).tolist() for prompt in prompts]
         if len(seeds) != len(lists):
-            raise UsageError("sample() needs one seed for each prompt, and at least one token in each.")
+            raise UsageError("sample() needs one seed for each prompt.")
         self._check(lists, settings)
         if not lists:
             return []
@@ -131,20 +149,19 @@ class LocalSampler:
             rows = min(self._max_rows, int(self._budget(row_bytes) // row_bytes))
             # torch's switch is for the whole process, so it must not be touched while another thread trains.
             with without_cudnn_attention() if self._is_alone else nullcontext():
-                groups, stops = self._decoder.run(lists, settings, seeds, rows), self._stop_strings(settings)
-            return [list(map(stops.cut, group)) for group in groups] if stops else groups
+                return self._decoder.run(lists, settings, seeds, rows)
         size, dialogue = settings.group_size, SingleTurn()
         requests = [
             Request(prompt, seed, settings.max_new_tokens, range(number * size, (number + 1) * size))
             for number, (prompt, seed) in enumerate(zip(lists, seeds, strict=True))
         ]
         self._run_engine(requests, settings, dialogue)
-        return [[dialogue.completions[episode] for episode in request.episodes] for request in requests]
+        return [[dialogue.completions[context] for context in request.contexts] for request in requests]
 
     @torch.inference_mode()
     def converse(self, requests: Sequence[Request], settings: SamplingSettings, dialogue: Dialogue, room: int) -> None:
         """Sample until the dialogue is over, with `room` tokens in the cache for each history after its prompt."""
-        if isinstance(self._decoder, PaddedDecoder) or overrides(self, "sample", but_not="converse"):
+        if isinstance(self._decoder, PaddedDecoder) or self._overrides("sample", but_not="converse"):
             return converse(self, requests, settings, dialogue)
         evicted = 0
         while requests or dialogue.unanswered:
@@ -169,7 +186,7 @@ class LocalSampler:
         """
         kernels, network = self._kernels, self._decoder
         assert isinstance(network, Network)
-        sizes = [len(request.episodes) for request in requests]
+        sizes = [len(request.contexts) for request in requests]
         new_tokens = kernels.capacity(max(room, *(request.max_new_tokens for request in requests)))
         prompt_tokens = max(len(request.prompt) for request in requests)
         numbers = sum(layer.key_heads * (layer.key_dim + layer.value_dim) for layer in network.layers)
@@ -184,8 +201,9 @@ class LocalSampler:
         if not (is_alone and runner and runner.serves(shape, settings)):
             del runner  # first, to free its memory
             record = kernels.recorder() if self._records and is_alone else None
-            runner = Runner(network, kernels, shape, settings, record=record, compiled=self._compiled and is_alone)
-        engine = Engine(runner, self._stop_strings(settings))
+            compiled, tokenizer = self._compiled and is_alone, self._tokenizer
+            runner = Runner(network, kernels, shape, settings, tokenizer=tokenizer, record=record, compiled=compiled)
+        engine = Engine(runner)
         deferred = engine.run(requests, dialogue)
         if runner.shape.tokens * token_bytes <= kernels.kept_cache_bytes:  # or else its memory goes back to training
             self._runner = runner
@@ -195,9 +213,6 @@ class LocalSampler:
     def _is_alone(self) -> bool:
         """False on the thread that samples ahead, while the main one trains."""
         return threading.get_ident() == self._own_thread
-
-    def _stop_strings(self, settings: SamplingSettings) -> StopStrings | None:
-        return StopStrings(self._tokenizer, settings.stop_strings) if settings.stop_strings else None
 
     def _budget(self, row_bytes: float) -> float:
         """In bytes. The default gives way to a row that needs more, and the user's own doesn't."""

@@ -24,8 +24,8 @@ class PaddedDecoder:
     If that changes the model's results, only prompts of one length go together. If even that does, rows go one by one.
     """
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
         model.generation_config = GenerationConfig()  # the model's own top_k and penalties don't apply
         vocabulary = model.get_input_embeddings().weight.shape[0]
         short, long = ([token % vocabulary for token in tokens] for tokens in (range(5, 7), range(3, 12)))
@@ -66,9 +66,8 @@ class PaddedDecoder:
         self, prompts: list[list[int]], settings: SamplingSettings, seeds: Sequence[int], max_rows: int
     ) -> list[list[Completion]]:
         size, max_rows = settings.group_size, max_rows if self.takes_batches else 1
-        jobs = [
-            (p, sample) for p in sorted(range(len(prompts)), key=lambda p: len(prompts[p])) for sample in range(size)
-        ]
+        by_length = sorted(range(len(prompts)), key=lambda p: len(prompts[p]))
+        jobs = [(p, sample) for p in by_length for sample in range(size)]
         done: dict[tuple[int, int], Completion] = {}
         for _, alike in groupby(jobs, key=lambda job: self.takes_padding or len(prompts[job[0]])):
             waiting = list(alike)
@@ -79,7 +78,7 @@ class PaddedDecoder:
 
     def _decode(self, prompts: list[list[int]], streams: list[int], settings: SamplingSettings) -> list[Completion]:
         count, limit, device = len(prompts), settings.max_new_tokens, self.model.device
-        tokens, slots = TokenBuffer(count, limit, settings, device), torch.arange(count, device=device)
+        tokens, slots = TokenBuffer(count, limit, settings, device, self.tokenizer), torch.arange(count, device=device)
         tokens.start(slots, streams, [0] * count, [limit] * count)
 
         def force(_: Tensor, logits: Tensor) -> Tensor:

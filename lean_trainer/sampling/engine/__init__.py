@@ -9,15 +9,21 @@ import numpy as np
 import torch
 
 from lean_trainer.kernels.kv_cache import CacheShape
-from lean_trainer.kernels.portable import Kernels, Recorder, Step
+from lean_trainer.kernels.portable import Kernels
 from lean_trainer.objectives.causal_lm.attention import run_backbone
 from lean_trainer.objectives.causal_lm.packing import build_pack
-from lean_trainer.sampling.drawing import StopStrings, check_prompts
+from lean_trainer.sampling.drawing import check_prompts
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
 from lean_trainer.sampling.engine.scheduler import Scheduler
-from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.turns import GATHERING_SECONDS, Dialogue, Request, SingleTurn
+from lean_trainer.sampling.protocol import (
+    GATHERING_SECONDS,
+    Completion,
+    Dialogue,
+    Request,
+    SamplingSettings,
+    SingleTurn,
+)
 
 logger = logging.getLogger("lean_trainer")
 # More rows than slots, so that recorded steps are replayed across a refill.
@@ -29,9 +35,8 @@ CHECK_SHAPE = CacheShape(rows=4, new_tokens=4, prompts=2, prompt_tokens=4)
 class Engine:
     """Serves a dialogue from one cache. It reads no clock: what it does follows from the answers that it gets."""
 
-    def __init__(self, runner: Runner, stop_strings: StopStrings | None = None) -> None:
-        self.runner, self.stop_strings = runner, stop_strings
-        self.scheduler = Scheduler(runner.shape, runner.rows_per_prompt)
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.scheduler = runner, Scheduler(runner.shape, runner.rows_per_prompt)
 
     def run(self, requests: Sequence[Request], dialogue: Dialogue) -> list[Request]:
         """Until the dialogue is over, or nothing is left to run but requests that need another cache. Returns those."""
@@ -48,7 +53,7 @@ class Engine:
             for slot, completion in finished.items():
                 sequence = scheduler.running[slot]
                 scheduler.pause(sequence, completion.token_ids)
-                dialogue.reply(sequence.episode, completion)
+                dialogue.reply(sequence.context, completion)
             if scheduler.running:
                 answers = dialogue.answers(wait=False, gather=gather if finished else 0)
             elif scheduler.waiting or deferred:  # the last chance for paused sequences, before they are evicted
@@ -69,25 +74,24 @@ class Engine:
 
     def check_finished(self) -> tuple[list[int], dict[int, Completion]]:
         """Wait for the device. Returns every slot's length, and by slot the turns that have ended."""
-        tokens, running, stops = self.runner.tokens, self.scheduler.running, self.stop_strings
+        tokens, running = self.runner.tokens, self.scheduler.running
         lengths, live = torch.stack([tokens.lengths, tokens.live]).tolist()
         finished = [slot for slot in running if not live[slot]]
-        if stops:
-            tails = tokens.newest(self.runner.kernels.steps_between_checks + stops.most_tokens)
-            finished += [slot for slot in running if live[slot] and stops.are_in(tails[slot])]
-            tokens.stop(finished)
+        if tokens.settings.stop_strings:
+            going_on = [slot for slot in running if live[slot]]
+            finished += tokens.stop_at_strings(going_on, self.runner.kernels.steps_between_checks)
         completions = tokens.completions(finished) if finished else []
-        return lengths, dict(zip(finished, map(stops.cut, completions) if stops else completions, strict=True))
+        return lengths, dict(zip(finished, completions, strict=True))
 
     def resume(self, answers: dict[int, Request | None]) -> list[Request]:
         """Start the turns that go on from what their slots hold. Returns the others, which must be computed whole."""
         check_prompts([request.prompt for request in answers.values() if request], self.runner.network.vocabulary)
         resumed, others = [], []
-        for episode, request in answers.items():
-            if request and (sequence := self.scheduler.resume(episode, request)):
+        for context, request in answers.items():
+            if request and (sequence := self.scheduler.resume(context, request)):
                 resumed.append(sequence)
             else:
-                self.scheduler.release(episode)
+                self.scheduler.release(context)
                 others += [request] if request else []
         self.runner.start(resumed)
         return others
@@ -113,21 +117,12 @@ def working_ways(network: Network, kernels: Kernels, *, compile: bool) -> tuple[
             logger.warning("The sampler runs without %s, which failed its check: %s", title, problem)
         return problem is None
 
-    def without_sync(step: Step) -> Step:
-        def guarded() -> None:
-            with kernels.forbidding_sync():
-                step()
-
-        return guarded
-
-    def recorder() -> Recorder | None:
-        return kernels.recorder() if records else None
-
     # A capture that fails can leave CUDA unusable, so a sync is looked for before any capture.
     records = kernels.records_steps and passes(
-        "graphs", lambda: error(record=without_sync), lambda: error(record=kernels.recorder())
+        "graphs", lambda: error(record=kernels.forbidding_sync()), lambda: error(record=kernels.recorder())
     )
-    return records, compile and passes("compiled blocks", lambda: error(record=recorder(), compiled=True))
+    record = kernels.recorder() if records and compile else None
+    return records, compile and passes("compiled blocks", lambda: error(record=record, compiled=True))
 
 
 def _error(network: Network, kernels: Kernels, **options: Any) -> float:
@@ -135,7 +130,7 @@ def _error(network: Network, kernels: Kernels, **options: Any) -> float:
     dialogue = SingleTurn()
     Engine(Runner(network, kernels, CHECK_SHAPE, CHECK_SETTINGS, **options)).run(CHECK_REQUESTS, dialogue)
     pairs = [
-        (request.prompt, dialogue.completions[episode]) for request in CHECK_REQUESTS for episode in request.episodes
+        (request.prompt, dialogue.completions[context]) for request in CHECK_REQUESTS for context in request.contexts
     ]
     pack, places = build_pack([np.append(prompt, each.token_ids[:-1]) for prompt, each in pairs], share=False)
     pack, portable = pack.to(kernels.device), Kernels(kernels.device, kernels.dtype)

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ class Runner:
         shape: CacheShape,
         settings: SamplingSettings,
         *,
+        tokenizer: Any = None,
         record: Recorder | None = None,
         compiled: bool = False,
     ) -> None:
@@ -34,7 +36,7 @@ class Runner:
         self.record, self.compiled = record or (lambda step: step), compiled
         self.steps: dict[tuple[int, int, bool], Step] = {}  # by the arguments of `decode_step`
         self.caches = [kernels.layer_cache(shape, layer) for layer in network.layers]
-        self.tokens = TokenBuffer(shape.rows, shape.new_tokens, settings, kernels.device)
+        self.tokens = TokenBuffer(shape.rows, shape.new_tokens, settings, kernels.device, tokenizer)
         self.rows_per_prompt = min(settings.group_size, shape.rows)
         zeros = partial(torch.zeros, dtype=torch.int64, device=kernels.device)
         self.slots, self.cell_of_row = zeros(shape.rows), zeros(shape.rows)
@@ -128,10 +130,10 @@ class Runner:
         most_left = max(each.limit - lengths[slot] for slot, each in running.items())
         while (smaller := int(size * kernels.batch_size_ratio)) >= max(len(running), kernels.smallest_batch):
             size = smaller
-        layout = scheduler.layout(size)
-        in_order = layout.cell_of_row == list(range(len(layout.row_of_cell)))
-        for buffer, values in zip((self.slots, self.cell_of_row, self.row_of_cell), layout, strict=True):
-            buffer[: len(values)] = self._send(values)
+        slots, cell_of_row, row_of_cell = scheduler.layout(size)
+        in_order = cell_of_row == list(range(len(row_of_cell)))
+        self.slots[:size], self.cell_of_row[:size] = self._send(slots), self._send(cell_of_row)
+        self.row_of_cell[:] = self._send(row_of_cell)
         for taken in range(min(kernels.steps_between_checks, most_left)):
             key = size, kernels.span(min(longest + taken, limit), self.shape.new_tokens), in_order
             if key not in self.steps:

@@ -3,10 +3,9 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from lean_trainer.kernels.kv_cache import CacheShape
-from lean_trainer.sampling.turns import Request
+from lean_trainer.sampling.protocol import Request
 
 # A prompt stays until the longest of its group has ended, so more prompts are open than full groups would be.
 PROMPTS_PER_GROUP = 4
@@ -26,7 +25,7 @@ class Prompt:
 class Sequence:
     """One context. What follows its prompt is in its own slot. `cached`, `start` and `limit` count from there."""
 
-    episode: int
+    context: int
     prompt: Prompt
     request: Request  # for the current turn
     sample: int  # its number among the request's completions
@@ -41,14 +40,6 @@ class Sequence:
     @property
     def limit(self) -> int:
         return self.start + self.request.max_new_tokens
-
-
-class BatchRows(NamedTuple):
-    """One batch, as in `DecodeBatch`."""
-
-    slots: list[int]
-    cell_of_row: list[int]
-    row_of_cell: list[int]
 
 
 def plan_cache(most: CacheShape, group_size: int, tokens: float) -> CacheShape:
@@ -71,18 +62,18 @@ class Scheduler:
         self.shape, self.rows_per_prompt = shape, rows_per_prompt
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # by slot
-        self.paused: dict[int, Sequence] = {}  # by episode, oldest first. Between two turns they keep their slots.
+        self.paused: dict[int, Sequence] = {}  # by context, oldest first. Between two turns they keep their slots.
         self.waiting_prompts: deque[Prompt] = deque()
         self.free_slots, self.free_prompt_slots = set(range(shape.rows)), set(range(shape.prompts))
 
     def add(self, request: Request) -> None:
         """Of a prompt that is too long for the prompts' cache, the rest goes into the sequence's own slot."""
-        prompt = Prompt(request.prompt[: self.shape.prompt_tokens], users=len(request.episodes))
+        prompt = Prompt(request.prompt[: self.shape.prompt_tokens], users=len(request.contexts))
         self.waiting_prompts.append(prompt)
-        self.waiting += (Sequence(episode, prompt, request, sample) for sample, episode in enumerate(request.episodes))
+        self.waiting += (Sequence(context, prompt, request, sample) for sample, context in enumerate(request.contexts))
 
     def can_start(self, requests: list[Request]) -> bool:
-        """Whether all these requests, of one episode each, could run at once without evicting any sequence."""
+        """Whether all these requests, of one context each, could run at once without evicting any sequence."""
         own_tokens = (max(0, len(each.prompt) - self.shape.prompt_tokens) + each.max_new_tokens for each in requests)
         return self._has_room(len(requests)) and all(tokens <= self.shape.new_tokens for tokens in own_tokens)
 
@@ -115,29 +106,29 @@ class Scheduler:
     def pause(self, sequence: Sequence, reply: list[int]) -> None:
         sequence.history = [*sequence.request.prompt, *reply]
         sequence.cached = sequence.start + len(reply) - 1
-        self.paused[sequence.episode] = self.running.pop(sequence.slot)
+        self.paused[sequence.context] = self.running.pop(sequence.slot)
 
-    def resume(self, episode: int, request: Request) -> Sequence | None:
-        """Run the episode's next turn in its slot. None if it has no slot, or if the turn doesn't fit what is there."""
-        sequence = self.paused.get(episode)
+    def resume(self, context: int, request: Request) -> Sequence | None:
+        """Run the context's next turn in its slot. None if it has no slot, or if the turn doesn't fit what is there."""
+        sequence = self.paused.get(context)
         if sequence is None or request.prompt[: len(sequence.history)] != sequence.history:
             return None
         if len(request.prompt) - len(sequence.prompt.token_ids) + request.max_new_tokens > self.shape.new_tokens:
             return None
         sequence.request, sequence.sample = request, 0
-        self.running[sequence.slot] = self.paused.pop(episode)
+        self.running[sequence.slot] = self.paused.pop(context)
         return sequence
 
-    def release(self, episode: int) -> None:
-        """Free the slot of a paused episode, if it still has one."""
-        if sequence := self.paused.pop(episode, None):
+    def release(self, context: int) -> None:
+        """Free the slot of a paused context, if it still has one."""
+        if sequence := self.paused.pop(context, None):
             self.free_slots.add(sequence.slot)
             sequence.prompt.users -= 1
             if not sequence.prompt.users:
                 self.free_prompt_slots.add(sequence.prompt.slot)
 
-    def layout(self, size: int) -> BatchRows:
-        """A batch of the running sequences, filled up to `size` with idle slots. Those take cell 0, and are ignored."""
+    def layout(self, size: int) -> tuple[list[int], list[int], list[int]]:
+        """`DecodeBatch`'s slots, cells and rows. Idle slots fill it up to `size`: they take cell 0, and are ignored."""
         idle = [slot for slot in range(self.shape.rows) if slot not in self.running]
         slots = sorted([*self.running, *idle[: size - len(self.running)]])
         cell_of_row, row_of_cell = [0] * size, [0] * (self.shape.prompts * self.rows_per_prompt)
@@ -148,4 +139,4 @@ class Scheduler:
                 cell_of_row[row] = prompt * self.rows_per_prompt + taken[prompt]
                 row_of_cell[cell_of_row[row]] = row
                 taken[prompt] += 1
-        return BatchRows(slots, cell_of_row, row_of_cell)
+        return slots, cell_of_row, row_of_cell

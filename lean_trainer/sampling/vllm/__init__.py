@@ -1,5 +1,6 @@
 """A sampler that is a client of a stock vLLM server. It imports no vLLM, and checks whatever the server answers."""
 
+import asyncio
 import shutil
 import socket
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -23,16 +25,7 @@ from lean_trainer.models.structure import IGNORE, is_peft, without_peft
 from lean_trainer.runtime.seeding import derive_seed
 from lean_trainer.runtime.threads import EventLoop
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.subclasses import overrides, send_named_weights
-from lean_trainer.sampling.vllm.server import (
-    ConnectionLost,
-    Refused,
-    Server,
-    Unavailable,
-    all_of,
-    misfits,
-    serve_command,
-)
+from lean_trainer.sampling.vllm.server import ConnectionLost, Refused, Server, Unavailable, misfits, serve_command
 
 T = TypeVar("T")
 Probe = list[tuple[list[int], list[Completion]]]  # a few prompts, each with its samples
@@ -80,7 +73,6 @@ class VLLMSampler:
         self._folder = None if folder is None else Path(folder).resolve()
         # Others may use the folder too. A server has one run at a time, so what has this name is ours, or a dead run's.
         self._prefix = f"lean-weights-{derive_seed(socket.gethostname(), self._server.url):016x}-"
-        self._interruptible: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._served: dict[str, Any] = {}  # the server's model config
         self._weights: Weights | None = None
         self._prompts: list[list[int]] = []  # recent ones, to check the next weights on
@@ -119,8 +111,6 @@ class VLLMSampler:
 
     def sync(self, learner: Learner) -> None:
         """Have the server load the learner's weights, or only its adapter, and check the result. All ranks call it."""
-        if overrides(self, "load_weights", but_not="sync"):
-            return send_named_weights(self, learner)
         ranks, version, old = learner.strategy.ranks, (id(learner), learner.weights_version), self._weights
         # The version counts steps and loads. Weights that were edited by hand show only in their results.
         if old and old.version == version and _own_logprobs(learner, old.probe) == old.own_logprobs:
@@ -137,7 +127,7 @@ class VLLMSampler:
 
         async def load() -> tuple[str | None, Probe]:
             weights.loaded_on = None
-            groups = await self._sample(weights, prompts, PROBE, range(len(prompts)), alone=True)
+            groups = await self._sample(weights, prompts, PROBE, range(len(prompts)))
             return weights.loaded_on, list(zip(prompts, groups, strict=True))
 
         weights.loaded_on, weights.probe = self._on_main(learner, load)
@@ -213,21 +203,12 @@ class VLLMSampler:
         return self._loop.run(self._server.retrying(attempt))
 
     async def _sample(
-        self,
-        weights: Weights,
-        prompts: list[list[int]],
-        settings: SamplingSettings,
-        seeds: Sequence[int],
-        alone: bool = False,
+        self, weights: Weights, prompts: list[list[int]], settings: SamplingSettings, seeds: Sequence[int]
     ) -> list[list[Completion]]:
         """A server that has restarted has its first weights again, so samples count only if it is the same after."""
-        if weights.loaded_on is None:
-            await self._load(weights, await self._process(), alone=alone)
-        process = weights.loaded_on
+        process = weights.loaded_on = weights.loaded_on or await self._load(weights)
         try:
-            groups = await all_of(
-                [self._complete(weights, *each, settings) for each in zip(prompts, seeds, strict=True)]
-            )
+            groups = await self._complete(weights, process, prompts, settings, seeds)
         except Refused:
             if await self._process() == process:
                 raise
@@ -239,38 +220,36 @@ class VLLMSampler:
     async def _process(self) -> str:
         return str((await self._server.config()).get("instance_id"))
 
-    async def _load(self, weights: Weights, process: str, *, alone: bool) -> None:
-        """Unless `alone`, other ranks may be loading the same weights, or sampling from them."""
+    async def _load(self, weights: Weights) -> str:
+        """Returns the process that has them now. If they have a probe, other ranks may be loading or using them too."""
         name, path, request = weights.folder.name, str(weights.folder), self._server.request
+        process = await self._process()
         try:
             if not weights.is_adapter:
                 await request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
-                if not (await request("/reset_prefix_cache", {}) or {}).get("success", True) and alone:
+                if not (await request("/reset_prefix_cache", {}) or {}).get("success", True) and not weights.probe:
                     raise Unavailable("another client's requests keep it from emptying its prefix cache")
             else:
                 await request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
         except Refused as error:
             raise TrainingError(f"{error}\nIt must see {path}, and be started with:\n  {self._command}") from None
-        weights.loaded_on = process
         if weights.probe:
             prompts, expected = zip(*weights.probe, strict=True)
-            weights.loaded_on = None
-            groups = await all_of([self._complete(weights, p, seed, PROBE, process) for seed, p in enumerate(prompts)])
+            groups = await self._complete(weights, process, prompts, PROBE, range(len(prompts)))
             if not _gap_between(groups, expected) <= self._tolerance:
                 raise TrainingError(
                     f"The vLLM server has restarted, and after loading {path} it gives other log-probabilities than "
                     f"before. Start it with:\n  {self._command}"
                 )
-            weights.loaded_on = process
+        return process
 
     async def _complete(
-        self, weights: Weights, prompt: list[int], seed: int, settings: SamplingSettings, process: str | None = None
-    ) -> list[Completion]:
+        self, weights: Weights, process: str, prompts: Sequence[Any], settings: SamplingSettings, seeds: Sequence[int]
+    ) -> list[list[Completion]]:
+        """One request for each prompt. If one fails, the others are cancelled, which frees the server of their work."""
         body = PLAIN | {
             "model": weights.folder.name if weights.is_adapter else self._served["name"],
-            "prompt": prompt,
             "n": settings.group_size if settings.temperature else 1,  # it refuses several greedy samples
-            "seed": derive_seed("vllm", int(seed)) >> 1,  # sample i uses seed + i, so neighbours would overlap
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "stop_token_ids": list(settings.stop_token_ids),
@@ -278,13 +257,24 @@ class VLLMSampler:
             "skip_special_tokens": False,  # a stop string may be one
             "logprobs": 0,
             "return_token_ids": True,
-            "cache_salt": f"{weights.folder.name}-{process or weights.loaded_on}",  # no cache from other weights
+            "cache_salt": f"{weights.folder.name}-{process}",  # no cache from other weights
         }
-        choices = (await self._server.request("/v1/completions", body))["choices"]
-        group = [_completion(choice, settings) for choice in sorted(choices, key=lambda choice: choice["index"])]
-        if len(group) != body["n"]:
-            raise TrainingError(f"The vLLM server gave {len(group)} completions, and was asked for {body['n']}.")
-        return group * (settings.group_size // len(group))
+
+        async def complete(prompt: list[int], seed: int) -> list[Completion]:
+            seed = derive_seed("vllm", int(seed)) >> 1  # sample i uses seed + i, so neighbours would overlap
+            answer = await self._server.request("/v1/completions", body | {"prompt": prompt, "seed": seed})
+            group = [_completion(choice, settings) for choice in sorted(answer["choices"], key=itemgetter("index"))]
+            if len(group) != body["n"]:
+                raise TrainingError(f"The vLLM server gave {len(group)} completions, and was asked for {body['n']}.")
+            return group * (settings.group_size // len(group))
+
+        tasks = [asyncio.create_task(complete(*each)) for each in zip(prompts, seeds, strict=True)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _own_logprobs(learner: Learner, probe: Probe) -> list[float]:

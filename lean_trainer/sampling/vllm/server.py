@@ -125,17 +125,6 @@ def _parse(url: str) -> SplitResult:
     raise UsageError(f"The vLLM server's URL must be like http://127.0.0.1:8000, not {shown!r}.{hint}")
 
 
-async def all_of(awaitables: list[Awaitable[T]]) -> list[T]:
-    """Their results. If one raises, the others are cancelled, which frees the server of their work."""
-    tasks = [asyncio.ensure_future(each) for each in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
 # How it must be started
 
 
