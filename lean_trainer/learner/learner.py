@@ -1,4 +1,4 @@
-"""A model, its optimizer and a strategy, behind the few verbs that a training loop needs."""
+"""`Learner`: gradients, steps, scores and checkpoints, with the same results under every strategy."""
 
 import copy
 import math
@@ -125,7 +125,7 @@ class Learner:
         """
         self.optimizer  # noqa: B018 - refuses a learner that can't step before any work is done
         try:
-            spec = self._output_spec("logprobs" if loss else "loss", temperature, entropy and loss is not None)
+            spec = OutputSpec("logprobs" if loss else "loss", temperature, entropy and loss is not None)
             return self._accumulate(rows, loss, normalize, spec, together)
         except BaseException:
             self.discard_gradients()
@@ -141,15 +141,14 @@ class Learner:
         self, rows: Sequence[Any], loss: Loss | None, normalize: Normalize, spec: OutputSpec, together: str | None
     ) -> dict[str, float]:
         pending = self._pending
-        if normalize not in ("tokens", "rows") and not (
-            isinstance(normalize, int | float) and 0 < normalize < math.inf
-        ):
+        is_divisor = isinstance(normalize, int | float) and 0 < normalize < math.inf
+        if not is_divisor and normalize not in ("tokens", "rows"):
             raise UsageError(f"normalize must be 'tokens', 'rows' or a positive number, not {normalize!r}.")
         if pending.normalize not in (None, normalize):
             raise UsageError(f"One step can't mix normalize={pending.normalize!r} and normalize={normalize!r}.")
         sums: dict[str, Any] = {}
-        with self._modes(training=loss is None if self.dropout is None else self.dropout, grad=True):
-            work = self._pass(rows, spec, together)
+        dropout = loss is None if self.dropout is None else self.dropout
+        with self._pass(rows, spec, together, grad=True, dropout=dropout) as work:
             weight = {"tokens": work.weight, "rows": work.rows}[normalize] if isinstance(normalize, str) else normalize
             pending.normalize, pending.calls = normalize, pending.calls + 1
             pending.weight = pending.weight + weight if isinstance(normalize, str) else weight
@@ -162,37 +161,15 @@ class Learner:
                             output, mean = output
                             share = mean * (batch.weight if batch else 0)
                             parts.append(share * weight / work.weight)
-                            _add(sums, {"router_loss": share.detach(), "loss": parts[-1].detach()})
-                        parts.append(self._summed(rows, loss, batch, output, sums))
+                            _add(sums, {"router_loss": share, "loss": parts[-1]})
+                        # A filler adds nothing, but its backward pass keeps this rank in step with the others.
+                        parts.append(_summed_loss(loss, rows, batch, output, sums) if batch else output.sum() * 0)
                     self.strategy.backward(sum(parts[1:], parts[0]) / pending.divisor)
         totals = self._total(sums)
         total = totals.pop("loss", 0.0)
         pending.finite &= math.isfinite(total)
         means = {name: value / work.weight for name, value in totals.items()}
         return {"loss": total / weight if weight else 0.0, "weight": work.weight, "tokens": work.tokens} | means
-
-    def _summed(
-        self, rows: Sequence[Any], loss: Loss | None, batch: MicroBatch | None, output: Tensor, sums: dict[str, Any]
-    ) -> Tensor:
-        """One micro-batch's summed loss. It and its metrics are added to `sums`, on the device."""
-        if batch is None:
-            return output.sum() * 0
-        metrics: Mapping[str, Tensor] = {}
-        if loss is not None:
-            logprobs = output[:, 0]
-            result = loss(logprobs, Tokens(rows, batch.rows, batch.lengths, output))
-            values, metrics = result if isinstance(result, tuple) else (result, {})
-            if values.shape != logprobs.shape:
-                raise UsageError(
-                    f"The loss function must return one value per target, shape {tuple(logprobs.shape)}, and returned "
-                    f"shape {tuple(values.shape)}. Don't sum or average: `normalize` does that over the global batch."
-                )
-            if taken := metrics.keys() & {"loss", "weight", "tokens"}:
-                raise UsageError(f"The loss function's metric can't be named '{min(taken)}', which the result has.")
-            metrics = {name: torch.as_tensor(value).detach().expand(len(values)) for name, value in metrics.items()}
-            output = values.float().sum()
-        _add(sums, {**metrics, "loss": output.detach()})
-        return output
 
     def _total(self, sums: dict[str, Any]) -> dict[str, float]:
         shares = self.strategy.gather([{name: float(value) for name, value in sums.items()}])
@@ -230,7 +207,7 @@ class Learner:
         self, rows: Sequence[Any], *, temperature: float = 1.0, entropy: bool = False, together: str | None = None
     ) -> Any:
         """For each row, its targets' log-probabilities, on the CPU. With `entropy`, a second list has the entropies."""
-        scores = self._predict(rows, self._output_spec("logprobs", temperature, entropy), together)
+        scores = self._predict(rows, OutputSpec("logprobs", temperature, entropy), together)
         logprobs = [row[:, 0].contiguous() for row in scores]
         return (logprobs, [row[:, 1].contiguous() for row in scores]) if entropy else logprobs
 
@@ -246,49 +223,44 @@ class Learner:
 
     def evaluate(self, rows: Sequence[Any]) -> dict[str, float]:
         """The global batch's mean `loss`, and its denominator, `weight`. No gradients are taken."""
-        sums: dict[str, Any] = {}
-        with self._modes(training=False, grad=False):
-            work = self._pass(rows, OutputSpec())
-            for index in range(work.rounds):
-                with work.round(index) as outputs:
-                    for batch, output in outputs:
-                        self._summed(rows, None, batch, output, sums)
-        return {"loss": self._total(sums).get("loss", 0.0) / (work.weight or 1), "weight": work.weight}
+        with self._pass(rows, OutputSpec()) as work:
+            own = sum(output.sum(dtype=torch.float64) for _, output in work.outputs())
+        return {"loss": self._total({"loss": own})["loss"] / (work.weight or 1), "weight": work.weight}
 
     def _predict(self, rows: Sequence[Any], spec: OutputSpec, together: str | None = None) -> list[Tensor]:
         results = [torch.empty(0, 2) if spec.at_targets else torch.empty(0)] * len(rows)
-        with self._modes(training=False, grad=False):
-            work = self._pass(rows, spec, together)
-            for index in range(work.rounds):
-                with work.round(index) as outputs:
-                    for batch, output in outputs:
-                        for row, value in self.objective.split(batch, output) if batch else ():
-                            results[row] = value.clone()  # a view would carry its whole micro-batch into a gather
+        with self._pass(rows, spec, together) as work:
+            for batch, output in work.outputs():
+                for row, value in self.objective.split(batch, output):
+                    results[row] = value.clone()  # a view would carry its whole micro-batch into a gather
         return results
 
     @contextmanager
-    def _modes(self, *, training: bool, grad: bool) -> Iterator[None]:
-        # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
+    def _pass(
+        self,
+        rows: Sequence[Any],
+        spec: OutputSpec,
+        together: str | None = None,
+        *,
+        grad: bool = False,
+        dropout: bool = False,
+    ) -> Iterator[Pass]:
+        """Split the rows into micro-batches, and keep the model in the right modes for the block."""
+        require_in_range("temperature", spec.temperature, above=0)
+        if together is not None and not self.objective.gives_logprobs:
+            raise UsageError("`together` is for loss functions, which need a decoder on the CausalLM objective.")
+        if (spec.output == "logprobs" or spec.temperature != 1) and not self.objective.gives_logprobs:
+            raise UsageError("Log-probabilities and loss functions need a decoder on the CausalLM objective.")
+        # Evaluation draws the same random numbers at every step, so that its results can be compared.
+        key = (self._seed, self.steps, self._pending.calls) if grad else (self._seed,)
         with (
-            module_mode(self.model, training=training),
+            module_mode(self.model, training=dropout),
             torch.set_grad_enabled(grad),
+            # Autocast keeps its half copies of the weights until its outermost block ends: one cast per pass.
             torch.autocast(self.strategy.device.type, enabled=False),
             self._fast_paths.applied(learning=grad),
         ):
-            yield
-
-    def _pass(self, rows: Sequence[Any], spec: OutputSpec, together: str | None = None) -> Pass:
-        if together is not None and not self.objective.gives_logprobs:
-            raise UsageError("`together` is for loss functions, which need a decoder on the CausalLM objective.")
-        # Evaluation draws the same random numbers at every step, so that its results can be compared.
-        key = (self._seed, self.steps, self._pending.calls) if torch.is_grad_enabled() else (self._seed,)
-        return Pass(self.objective, rows, spec, replace(self._limits, together=together), key)
-
-    def _output_spec(self, output: str, temperature: float, entropy: bool) -> OutputSpec:
-        require_in_range("temperature", temperature, above=0)
-        if (output != "loss" or temperature != 1) and not self.objective.gives_logprobs:
-            raise UsageError("Log-probabilities and loss functions need a decoder on the CausalLM objective.")
-        return OutputSpec(output, temperature, entropy)
+            yield Pass(self.objective, rows, spec, replace(self._limits, together=together), key)
 
     def named_weights(self, *, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """Copies of the whole weights, one at a time, under the names that checkpoints on the Hub use.
@@ -328,9 +300,32 @@ class Learner:
         export.write(Path(path), self.strategy, tokenizer=tokenizer, merge_lora=merge_lora, dtype=dtype)
 
 
+def _summed_loss(
+    loss: Loss | None, rows: Sequence[Any], batch: MicroBatch, output: Tensor, sums: dict[str, Any]
+) -> Tensor:
+    """One micro-batch's summed loss. It and its metrics are also added to `sums`."""
+    if loss is None:
+        _add(sums, {"loss": output})
+        return output
+    logprobs = output[:, 0]
+    result = loss(logprobs, Tokens(rows, batch.rows, batch.lengths, output))
+    values, metrics = result if isinstance(result, tuple) else (result, {})
+    if values.shape != logprobs.shape:
+        raise UsageError(
+            f"The loss function must return one value per target, shape {tuple(logprobs.shape)}, and returned "
+            f"shape {tuple(values.shape)}. Don't sum or average: `normalize` does that over the global batch."
+        )
+    if taken := metrics.keys() & {"loss", "weight", "tokens"}:
+        raise UsageError(f"The loss function's metric can't be named '{min(taken)}', which the result has.")
+    total = values.float().sum()
+    _add(sums, {name: torch.as_tensor(value).expand(len(values)) for name, value in metrics.items()} | {"loss": total})
+    return total
+
+
 def _add(sums: dict[str, Any], values: Mapping[str, Tensor]) -> None:
+    """The sums stay on the device, so that no micro-batch waits for it."""
     for name, value in values.items():
-        sums[name] = sums.get(name, 0.0) + value.sum(dtype=torch.float64)
+        sums[name] = sums.get(name, 0.0) + value.detach().sum(dtype=torch.float64)
 
 
 def default_objective(model: nn.Module, collate: Collate | None = None) -> Objective:

@@ -59,6 +59,13 @@ class Pass:
             outputs = strategy.forward(inputs, self.spec, last=index == self.rounds - 1)
             yield list(zip(batches, outputs, strict=True)) if batches else [(None, outputs[0])]
 
+    def outputs(self) -> Iterator[tuple[MicroBatch, Any]]:
+        """For a pass with no gradients: run every round, and give each real micro-batch with its output."""
+        for index in range(self.rounds):
+            with self.round(index) as outputs:
+                real = [(batch, output) for batch, output in outputs if batch]
+            yield from real
+
 
 def balanced_share(strategy: Strategy, costs: Sequence[float]) -> list[int]:
     """The indices of this rank's items, chosen so that the data-parallel ranks get about equal total cost."""
@@ -97,9 +104,7 @@ class FastPaths:
         self.casts = strategy.keeps_weights and self.dtype != torch.float32
         self.half_weights: HalfWeights = {}
         self.versions: list[int] = []
-        self.recomputes_itself = any(
-            getattr(module, "gradient_checkpointing", False) for module in self.model.modules()
-        )
+        self.recomputes_itself = any(getattr(each, "gradient_checkpointing", False) for each in self.model.modules())
         self._classes: dict[bool, dict[nn.Module, type]] = {}
 
     @contextmanager
