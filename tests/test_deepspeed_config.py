@@ -8,6 +8,7 @@ import torch
 
 from lean_trainer import TrainConfig, UsageError
 from lean_trainer.strategies.deepspeed.config import ZeroConfig
+from lean_trainer.strategies.optimizers import CombinedOptimizer
 from lean_trainer.trainer.optim import learning_rate
 
 AUTO = {
@@ -151,6 +152,17 @@ def test_the_callers_optimizer_must_agree():
     for kind, options in ((torch.optim.Adam, stated), (torch.optim.SGD, {})):
         with pytest.raises(UsageError, match=rf"\({kind.__name__}\) contradicts 'adamw' from optimizer.type"):
             config.require_agreement(kind(parameters, **options))
+
+
+def test_several_optimizers_must_each_be_of_the_files_kind():
+    config = TwoRanks({"optimizer": {"type": "AdamW"}}).config
+
+    def combined(*kinds):
+        return CombinedOptimizer([kind([torch.zeros(1)]) for kind in kinds], lambda each: each.step())
+
+    config.require_agreement(combined(torch.optim.AdamW, torch.optim.AdamW))
+    with pytest.raises(UsageError, match=r"\(AdamW\+SGD\) contradicts 'adamw'"):
+        config.require_agreement(combined(torch.optim.AdamW, torch.optim.SGD))
 
 
 def test_sizes_come_from_the_widest_half():

@@ -57,7 +57,7 @@ class Strategy:
         self.devices = [self.device]  # `forward` runs one micro-batch on each
 
     def join(self, peers: int = 1, *, option: str = "peers") -> None:
-        """Meet the other ranks. Each run of `peers` neighbours works on the same rows, as one data-parallel rank.
+        """Meet the other ranks. `peers` is the size of a model-parallel group, whose ranks work on the same rows.
 
         `option` is what error messages call that number.
         """
@@ -254,8 +254,9 @@ class Strategy:
                 value = tensors[path]
                 if value.ndim:
                     value = self.share_of(name, value).to(self.trained[name].device, copy=True).contiguous()
-                entry = state.setdefault(position[parameter], {})
-                entry[key] = value.item() if kind == "number" else value if value.ndim else value.clone()
+                else:  # a step count, say, which stays on the host
+                    value = value.clone()
+                state.setdefault(position[parameter], {})[key] = value.item() if kind == "number" else value
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
 
 

@@ -90,14 +90,15 @@ def relative_rates(optimizer: Optimizer) -> list[float]:
     return [rate / highest if highest else 1.0 for rate in rates]
 
 
-def require_elementwise(optimizer: Optimizer, strategy: str) -> None:
-    if not (isinstance(optimizer, ELEMENTWISE) or getattr(optimizer, "elementwise", False)):
-        others = "DDP or FSDP2CP" if isinstance(optimizer, optim.Muon) else "DDP"
-        raise UsageError(
-            f"{strategy} shows the optimizer only shards of each weight, which may change the update of "
-            f"{optimizer_name(optimizer)}. Use {others}, or, if it treats each element alone, set "
-            "`elementwise = True` on it."
-        )
+def require_elementwise(optimizer: Optimizer, strategy: str, *, gathers_for_muon: bool = False) -> None:
+    for each in parts_of(optimizer):
+        is_muon = isinstance(each, optim.Muon)
+        if not (isinstance(each, ELEMENTWISE) or getattr(each, "elementwise", False) or (is_muon and gathers_for_muon)):
+            raise UsageError(
+                f"{strategy} shows the optimizer only shards of each weight, which may change the update of "
+                f"{type(each).__name__}. Use {'DDP or FSDP2CP' if is_muon else 'DDP'}, or, if it treats each element "
+                "alone, set `elementwise = True` on it."
+            )
 
 
 @dataclass(frozen=True)

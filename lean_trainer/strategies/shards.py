@@ -1,6 +1,6 @@
 """What the strategies that cut weights over ranks share, and the base of those whose weights are DTensors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Muon, Optimizer
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import is_peft, is_transformers
 from lean_trainer.strategies.base import Strategy
-from lean_trainer.strategies.optimizers import OptimizerFactory, parts_of, require_elementwise
+from lean_trainer.strategies.optimizers import OptimizerFactory, require_elementwise
 
 
 def tensor_parallel_plan(model: Any, tp: int) -> dict[str, str]:
@@ -72,9 +72,8 @@ class DTensorStrategy(Strategy):
         self, objective: nn.Module, *, optimizer: OptimizerFactory | None, dtype: torch.dtype, max_grad_norm: float
     ) -> None:
         super().prepare(objective, optimizer=optimizer, dtype=dtype, max_grad_norm=max_grad_norm)
-        for each in parts_of(self.optimizer) if self.optimizer else ():
-            if not isinstance(each, Muon):
-                require_elementwise(each, type(self).__name__)
+        if self.optimizer is not None:
+            require_elementwise(self.optimizer, type(self).__name__, gathers_for_muon=True)
 
     def place(self, module: nn.Module) -> None:
         """Give what isn't sharded yet the main rank's values, on the device. Called one block at a time."""
@@ -124,17 +123,18 @@ class DTensorStrategy(Strategy):
             parameter.grad = None
 
     def global_norm(self, gradients: dict[str, Tensor]) -> float:
-        pieces = {name: next((group.size() for _, group in self._cuts(name)), 1) for name in gradients}
-        return global_norm(gradients, {name: dist.get_world_size() // n for name, n in pieces.items()}, self.device)
+        copies = dict.fromkeys(gradients, self.ranks.size)
+        for name in gradients:
+            for _, group in self._cuts(name):
+                copies[name] //= group.size()
+        return global_norm(gradients, copies, self.device)
 
-    def _cuts(self, name: str) -> list[tuple[int, dist.ProcessGroup]]:
+    def _cuts(self, name: str) -> Iterator[tuple[int, dist.ProcessGroup]]:
         """The dimension along which a weight is cut and the ranks that hold its pieces, or nothing if it is whole."""
-        weight = self.parameters.get(name)
-        if not isinstance(weight, DTensor):
-            return []
-        return [
-            (p.dim, weight.device_mesh.get_group(i)) for i, p in enumerate(weight.placements) if isinstance(p, Shard)
-        ]
+        if isinstance(weight := self.parameters.get(name), DTensor):
+            for axis, placement in enumerate(weight.placements):
+                if isinstance(placement, Shard):
+                    yield placement.dim, weight.device_mesh.get_group(axis)
 
     def local_weight(self, name: str) -> Tensor:
         return local(self.parameters[name].detach()) if name in self.parameters else super().local_weight(name)

@@ -21,13 +21,7 @@ from lean_trainer.strategies.base import StepResult, Strategy
 from lean_trainer.strategies.deepspeed import engine as engines
 from lean_trainer.strategies.deepspeed import private
 from lean_trainer.strategies.deepspeed.config import Source, ZeroConfig
-from lean_trainer.strategies.optimizers import (
-    LossScale,
-    OptimizerFactory,
-    build_optimizer,
-    parts_of,
-    require_elementwise,
-)
+from lean_trainer.strategies.optimizers import LossScale, OptimizerFactory, build_optimizer, require_elementwise
 from lean_trainer.strategies.shards import from_main, global_norm, used_anywhere
 
 SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # what torch's optimizers keep per parameter, not per element
@@ -92,8 +86,7 @@ class DeepSpeedZeRO(Strategy):
         if self.optimizer is not None:
             self.config.require_agreement(self.optimizer)
             if self.stage or self.tp > 1:
-                for each in parts_of(self.optimizer):
-                    require_elementwise(each, "DeepSpeedZeRO")
+                require_elementwise(self.optimizer, "DeepSpeedZeRO")
         power = 16 if self.config.scale_power is None else self.config.scale_power
         self.loss_scale = LossScale(2.0**power) if dtype == torch.float16 else None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import optim
 
 from lean_trainer.errors import UsageError
-from lean_trainer.strategies.optimizers import optimizer_name
+from lean_trainer.strategies.optimizers import optimizer_name, parts_of
 
 logger = logging.getLogger("lean_trainer")
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -125,11 +125,8 @@ class ZeroConfig:
         chosen = kind.lower()
         if chosen == "adam" and self._take("optimizer.params.adam_w_mode", bool) is not False:
             chosen = "adamw"  # DeepSpeed's Adam decouples weight decay unless told not to
-        beyond = [
-            name
-            for name in ("momentum", "nesterov", "amsgrad", "maximize")
-            if self.left.get(f"optimizer.params.{name}")
-        ]
+        options = ("momentum", "nesterov", "amsgrad", "maximize")
+        beyond = [name for name in options if self.left.get(f"optimizer.params.{name}")]
         beyond += ["no bias correction"] * (self.left.get("optimizer.params.bias_correction") is False)
         if chosen not in OPTIMIZERS or beyond:
             raise UsageError(
@@ -197,11 +194,10 @@ class ZeroConfig:
 
     def require_agreement(self, optimizer: optim.Optimizer) -> None:
         """Refuse an optimizer that differs from what the config states. One group with each value is enough."""
-        groups, kind = optimizer.param_groups, type(optimizer)
+        groups = optimizer.param_groups
         for setting, (value, key) in self.stated.items():
             if setting == "optim":
-                same_update = issubclass(kind, optim.Adam) and not any(group["weight_decay"] for group in groups)
-                found, agrees = optimizer_name(optimizer), kind is OPTIMIZERS[value] or (same_update and value != "sgd")
+                found, agrees = optimizer_name(optimizer), all(_updates_as(each, value) for each in parts_of(optimizer))
             elif setting in ("lr", "betas", "eps", "weight_decay"):
                 values = [tuple(group[setting]) if setting == "betas" else group[setting] for group in groups]
                 found, agrees = f"{setting}={values[0]}", value in values
@@ -236,6 +232,14 @@ class ZeroConfig:
         if self.stage == 3:  # its step copies a sub-group's gradients in the same way
             zero.setdefault("sub_group_size", part)
         return zero | {"reduce_bucket_size": max(1, min(zero.get("reduce_bucket_size", part), total))}
+
+
+def _updates_as(optimizer: optim.Optimizer, name: str) -> bool:
+    """With no weight decay, Adam and AdamW are the same."""
+    if type(optimizer) is OPTIMIZERS[name]:
+        return True
+    both_adam = name != "sgd" and isinstance(optimizer, optim.Adam)
+    return both_adam and not any(group["weight_decay"] for group in optimizer.param_groups)
 
 
 def _read(path: Path) -> Mapping[str, Any]:
