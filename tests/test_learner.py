@@ -186,50 +186,52 @@ def muon_and_adamw(parameters):
 
 
 def with_two_optimizers(make_strategy, folder):
-    """The weights after three steps: unbroken, and resumed from the second."""
-    learner, results = Learner(decoder(), strategy=make_strategy(), optimizer=muon_and_adamw, max_grad_norm=0.5), []
-    schedule = torch.optim.lr_scheduler.ExponentialLR(learner.optimizer, 0.5)
-    *first, last = batches_of(token_rows(24), 8)
+    """Three steps beside plain PyTorch. Returns its weights, the learner's, and those of a resumed learner."""
+    learner = Learner(decoder(), strategy=make_strategy(), optimizer=muon_and_adamw, max_grad_norm=0.5)
+    strategy, plain = learner.strategy, decoder()
+    optimizers = muon_and_adamw(list(plain.named_parameters()))
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (learner.optimizer, *optimizers)]
 
-    def step(learner, rows):
-        learner.forward_backward(learner.strategy.shard(rows))
-        return learner.step().grad_norm
+    def share_gradients(*_):
+        """Muon works in bf16, which magnifies a gradient's last bit. From equal gradients, its updates are equal."""
+        for name, parameter in plain.named_parameters():
+            gradient = strategy.consolidate(name, strategy.trained[name].grad)
+            assert_close(gradient, parameter.grad)
+            parameter.grad.copy_(gradient)
 
-    norms = []
-    for rows in first:
-        norms.append(step(learner, rows))
-        schedule.step()
-    learner.save(folder, state=[group["lr"] for group in learner.optimizer.param_groups])
-    resumed = Learner(decoder(seed=1), strategy=learner.strategy, optimizer=muon_and_adamw, max_grad_norm=0.5)
-    rates = resumed.load(folder)
-    for group, rate in zip(resumed.optimizer.param_groups, rates, strict=True):
-        group["lr"] = rate
-    for each in (learner, resumed):
-        step(each, last)
-        results.append(dict(each.named_weights()))
-    return norms[0], *results
-
-
-@pytest.mark.parametrize(
-    "layout", ["single", "fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp2", "tp2", "zero0"))]
-)
-def test_muon_with_adamw_steps_clips_schedules_and_resumes(layout, tmp_path):
-    model, start, norms = decoder(), weights(decoder()), []
-    optimizers = muon_and_adamw(list(model.named_parameters()))
+    learner.optimizer.register_step_pre_hook(share_gradients)
     for rows in batches_of(token_rows(24), 8):
-        plain_loss(model, rows).backward()
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        learner.save(folder, state=[group["lr"] for group in learner.optimizer.param_groups])
+        plain_loss(plain, rows).backward()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5).item()
+        assert norm > 0.5
+        learner.forward_backward(strategy.shard(rows))
+        assert_close(learner.step().grad_norm, norm)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-            optimizer.param_groups[0]["lr"] *= 0.5
-    assert min(norms) > 0.5
-    for norm, unbroken, resumed in run_ranks(LAYOUTS[layout][0], with_two_optimizers, LAYOUTS[layout][1], tmp_path):
-        assert_close(norm, norms[0])
+        for schedule in schedules:
+            schedule.step()
+
+    resumed = Learner(decoder(seed=1), strategy=strategy, optimizer=muon_and_adamw, max_grad_norm=0.5)
+    rates = resumed.load(folder)
+    for group, rate in zip(resumed.optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    resumed.forward_backward(strategy.shard(rows))
+    resumed.step()
+    return weights(plain), dict(learner.named_weights()), dict(resumed.named_weights())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["single", "fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp2", "hsdp2x2", "tp2", "zero0"))],
+)
+def test_muon_with_adamw_steps_clips_schedules_and_resumes(layout, tmp_path):
+    for plain, unbroken, resumed in run_ranks(LAYOUTS[layout][0], with_two_optimizers, LAYOUTS[layout][1], tmp_path):
         assert_close(resumed, unbroken, 0)
-        # Muon orthogonalises in bf16, so one flipped rounding moves a matrix's update by about a hundredth.
-        errors = [(unbroken[name] - p).norm() / (p - start[name]).norm() for name, p in weights(model).items()]
-        assert max(errors) < 0.05
+        for name, expected in plain.items():
+            by_muon = expected.ndim == 2 and "layers" in name
+            assert_close(unbroken[name], expected, 0 if by_muon else 1e-7)
 
 
 def test_the_trainer_schedules_and_resumes_several_optimizers(tmp_path):
