@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from lean_trainer import TrainConfig, UsageError
-from lean_trainer.cli.accelerate_config import with_accelerate_config
-from lean_trainer.cli.layout import Layout
+from lean_trainer.cli.layout import Layout, with_accelerate_config
 
 TRL = Path(find_spec("trl").origin).parent / "accelerate_configs"
 

@@ -12,7 +12,8 @@ import torch
 from ranks import run_ranks
 
 from lean_trainer import SingleDevice, TrainingError, UsageError
-from lean_trainer.cli import failures, main, recipe_files
+from lean_trainer.cli import failures, main
+from lean_trainer.cli.command import load_recipe, parse_flags
 
 RECIPE = str(Path(__file__).parent / "fixtures/raising_recipe.py")
 SHORT = ["--device=cpu", "--batch-size=2", "--group-size=2", "--max-new-tokens=2"]
@@ -32,7 +33,7 @@ def message_of(*arguments):
 
 def parsed(command):
     name, *words = command.split()
-    return recipe_files.parse_flags(recipe_files.load(name), name, words)
+    return parse_flags(load_recipe(name), name, words)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +199,36 @@ def test_a_datasets_traceback_is_shown():
 def test_under_nproc_the_real_cause_is_shown_once(fault, expected):
     screen = screen_of(f"--fault={fault}", "--nproc=2", "--strategy=ddp")
     assert screen.count("Traceback") == screen.count(expected) == screen.count("Rank 1 failed") == 1, screen
+
+
+def status_of_one_rank(*lines):
+    """Runs these lines as a recipe's `main`, with a restart allowed."""
+    head = "import os, signal, threading, time, torch\nfrom lean_trainer import Trainer, TrainConfig as Config\n"
+    Path("mine.py").write_text(head + "\n    ".join(["def main(config, strategy):", *lines]))
+    command = [sys.executable, "-m", "lean_trainer.cli", "mine.py", "--device=cpu", "--nproc=1", "--max-restarts=1"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "Restart" not in result.stderr
+    return result.returncode
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_to_a_rank_is_no_crash():
+    status = status_of_one_rank(
+        "class Line(torch.nn.Linear):",
+        "    def forward(self, x): return super().forward(x).mean()",
+        "def press(*_): signal.raise_signal(signal.SIGINT); time.sleep(1)",
+        "Trainer(Line(1, 1), config, train_data=[{'x': torch.ones(1)}], callbacks=[press, press]).fit()",
+    )
+    assert status == 130
+
+
+@pytest.mark.slow
+def test_a_signal_ends_a_finished_rank_that_hangs_as_it_exits():
+    status = status_of_one_rank(
+        "def hang(): threading.main_thread().join(); os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)",
+        "threading.Thread(target=hang).start()",
+    )
+    assert status == 0
 
 
 @pytest.mark.slow

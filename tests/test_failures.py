@@ -19,7 +19,8 @@ from resumable import checkpoints, fit, metrics, named, regressor
 from safetensors.torch import load_file
 
 from lean_trainer import TrainingError
-from lean_trainer.cli import main, recipe_files
+from lean_trainer.cli import main
+from lean_trainer.cli.command import load_recipe
 from lean_trainer.trainer.signals import ECHO_SECONDS
 
 slow = pytest.mark.slow
@@ -212,7 +213,7 @@ def start(tmp_path):
 
 
 def assert_finished_as_if_unbroken(folder):
-    recipe = recipe_files.load(RECIPE)
+    recipe = load_recipe(RECIPE)
     unbroken = folder.with_name("unbroken")
     recipe.main(recipe.Config(output_dir=str(unbroken), batch_size=4, max_steps=6, lr=0.1), LAYOUTS["single"][1]())
     assert_close(metrics(folder), metrics(unbroken))

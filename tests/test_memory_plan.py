@@ -25,7 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lean_trainer import Trainer, builtin
-from lean_trainer.cli import main, recipe_files
+from lean_trainer.cli import main
+from lean_trainer.cli.command import load_recipe, parse_flags
 from lean_trainer.cli.plan import estimate
 from lean_trainer.cli.workload import PROMPT_LENGTH, Workload
 from lean_trainer.models import add_lora
@@ -121,9 +122,7 @@ def planned_and_measured(kind, command):
     """The peak of the second step, when the optimizer has its state. Every row has the length that the plan assumes."""
     model_config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
     name, *words = shlex.split(command)
-    config, layout, _ = recipe_files.parse_flags(
-        recipe_files.load(name), name, [*words, "--device=cpu", "--max-steps=2"]
-    )
+    config, layout, _ = parse_flags(load_recipe(name), name, [*words, "--device=cpu", "--max-steps=2"])
     strategy = layout.build()
     generator = torch.Generator().manual_seed(0)
     length = getattr(config, "max_length", PROMPT_LENGTH)

@@ -122,6 +122,27 @@ def test_an_agent_gets_the_files_own_columns_and_its_result_is_the_reward():
     assert "reward/answer_reward" not in record
 
 
+def test_an_agent_on_the_built_in_task_gets_no_turn_limit_and_no_kl_term():
+    Path("mine.py").write_text(
+        "async def agent(policy, row):\n"
+        "    messages = []\n"
+        "    for _ in range(3):\n"
+        "        messages += row['prompt']\n"
+        "        messages.append(await policy.chat(messages))\n"
+        "    return len(messages)\n"
+    )
+    lean_train("grpo_tools --agent mine.py:agent --max-steps 1 --batch-size 1 --eval-rows 0 --output-dir out")
+    record = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1])
+    assert record["reward"] == 6 and "kl" not in record
+
+
+def test_a_renamed_copy_has_its_own_folder():
+    lean_train("--copy sft")
+    Path("sft.py").rename("mine.py")
+    lean_train("mine.py --data pairs.jsonl")
+    assert Path("runs/mine/built-in-pairs/final").is_dir()
+
+
 @pytest.mark.parametrize("source", ["a.jinja", "a.JSON", "donor"])
 def test_a_chat_template_is_used_and_exported(source, capsys):
     Path("a.jinja").write_text(THINKING)

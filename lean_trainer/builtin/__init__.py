@@ -14,6 +14,7 @@ from lean_trainer.runtime.seeding import seeded_torch
 __all__ = [
     "byte_tokenizer",
     "character_tokenizer",
+    "digit_tokenizer",
     "digits_right",
     "reversal_task",
     "sentences",
@@ -35,6 +36,10 @@ def character_tokenizer(characters: Iterable[str]) -> Any:
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
+
+
+def digit_tokenizer() -> Any:
+    return character_tokenizer("0123456789=")
 
 
 def byte_tokenizer() -> Any:

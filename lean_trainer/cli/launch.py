@@ -26,6 +26,9 @@ from lean_trainer.trainer.signals import SIGNALS, StopRequest, catch_signals, ex
 ADDRESS = "LEAN_TRAIN_LAUNCHER"  # the variable that gives a rank the number of its socket
 # Once a rank has ended, how long the others get to close their progress bars and trackers, and to report.
 SECONDS_AFTER_FAILURE, SECONDS_AFTER_STOP = 3.0, 30.0
+# How a process can end with no report though nothing went wrong: a signal came while it was importing or reporting,
+# or it got a second Ctrl-C. Each with the job's exit status.
+STOPPED = dict.fromkeys((-signal.SIGTERM, -signal.SIGINT, Interrupted.STATUS), Interrupted.STATUS) | {130: 130}
 
 
 class Outcome(NamedTuple):
@@ -33,23 +36,32 @@ class Outcome(NamedTuple):
     status: int
     message: str = ""
     follow_on: bool = False  # the rank stopped only because another one failed
-    killed: bool = False
-    starting: bool = False  # a signal ended the rank before it could handle one, so no rank has anything to save
+    reported: bool = True
+
+    @property
+    def killed(self) -> bool:
+        return not self.reported and self.status == 1
+
+    @property
+    def deadline(self) -> float:
+        """When the ranks that are still running are killed."""
+        orderly = self.follow_on or (self.reported and self.status == Interrupted.STATUS)
+        return self.time + (SECONDS_AFTER_STOP if orderly else SECONDS_AFTER_FAILURE)
 
 
 def launch(arguments: list[str], ranks: int, max_restarts: int, memory_advice: str) -> int:
     """Returns the job's exit status."""
     with catch_signals(announce=True, abort=sys.exit) as stop:
-        for restart in range(max_restarts + 1):
+        outcome = _attempt(arguments, ranks, stop)
+        for restart in range(1, max_restarts + 1):
+            if stop or not outcome.killed:
+                break
+            print(f"{outcome.message} Restart {restart} of {max_restarts}.", file=sys.stderr)
             outcome = _attempt(arguments, ranks, stop)
-            if outcome.killed and restart < max_restarts and not stop:
-                print(f"{outcome.message} Restart {restart + 1} of {max_restarts}.", file=sys.stderr)
-                continue
-            if outcome.killed:
-                print(printable(f"error: {outcome.message}\n{memory_advice}"), file=sys.stderr)
-            elif outcome.message:
-                print(printable(outcome.message), file=sys.stderr)
-            break
+    if outcome.killed:
+        print(printable(f"error: {outcome.message}\n{memory_advice}"), file=sys.stderr)
+    elif outcome.message:
+        print(printable(outcome.message), file=sys.stderr)
     return outcome.status
 
 
@@ -68,10 +80,11 @@ def _attempt(arguments: list[str], ranks: int, stop: StopRequest) -> Outcome:
                 stop_sent = True
                 for rank in running:
                     rank.process.terminate()
-            if cause := _root_cause(outcomes):
-                orderly = (cause.status == Interrupted.STATUS and not cause.starting) or cause.follow_on
-                if time.monotonic() > cause.time + (SECONDS_AFTER_STOP if orderly else SECONDS_AFTER_FAILURE):
-                    return cause
+            cause = _root_cause(outcomes)
+            if cause is None and stop and not running:  # all have finished, but one hangs as it exits
+                cause = outcomes[-1]
+            if cause and time.monotonic() > cause.deadline:
+                return cause
         return _root_cause(outcomes) or outcomes[0]
 
 
@@ -112,12 +125,12 @@ class _Rank:
         with suppress(OSError, ValueError), self.connection.makefile("rb") as lines:
             return Outcome(*json.loads(lines.readline()))
         now = time.monotonic()
-        if self.process.wait() == -signal.SIGTERM:
-            return Outcome(now, Interrupted.STATUS, starting=True)
+        if status := STOPPED.get(self.process.wait()):
+            return Outcome(now, status, reported=False)
         message = (
             f"Rank {self.number} (process {self.process.pid}) was killed, perhaps for lack of memory, or it crashed."
         )
-        return Outcome(now, 1, message, killed=True)
+        return Outcome(now, 1, message, reported=False)
 
 
 def run_as_rank(address: str, work: Callable[[], None]) -> None:

@@ -143,7 +143,7 @@ def estimate(work: Workload) -> Memory:
         memory = _zero(model, work, work.zero.zero_section(model.shapes))
     else:
         memory = _unsharded(model, work)
-    memory.activations = max(memory.activations, _activations(model, work) * _copies_on_device(work))
+    memory.activations = max(memory.activations, _activations(model, work) * work.copies_on_device)
     if not work.has_reference:
         memory.reference = 0
     if work.has_sampler:
@@ -151,14 +151,6 @@ def estimate(work: Workload) -> Memory:
         memory.sampler = copies * work.compute_bytes * (model.parameters - model.in_4_bits)  # it shares those
         memory.sampler_cache = _sampler_cache(model, work)
     return memory
-
-
-def _copies_on_device(work: Workload) -> int:
-    return work.replicas if work.strategy == "dp" and not work.on_gpu else 1  # DP's replicas all share the CPU
-
-
-def _moments(work: Workload) -> int:
-    return 0 if work.settings["optim"] == "sgd" else 2
 
 
 def _unsharded(model: ModelSize, work: Workload) -> Memory:
@@ -169,9 +161,9 @@ def _unsharded(model: ModelSize, work: Workload) -> Memory:
     # Once the activations are freed, the half weights' gradients take their place, or ZeRO's all-reduce buffer.
     after_backward = max(half * trained, FP32 * min(trained, 500_000_000) if work.strategy == "deepspeed" else 0)
     return Memory(
-        weights=(model.local_bytes + half * model.local_in_fp32) * _copies_on_device(work),
+        weights=(model.local_bytes + half * model.local_in_fp32) * work.copies_on_device,
         gradients=FP32 * trained * gradient_copies,
-        optimizer=FP32 * _moments(work) * trained,
+        optimizer=FP32 * work.moments * trained,
         activations=after_backward,
         reference=model.local_bytes,
     )
@@ -184,7 +176,7 @@ def _fsdp2(model: ModelSize, work: Workload) -> Memory:
     return Memory(
         weights=model.local_bytes / work.shards + work.compute_bytes * gathered,
         gradients=FP32 * trained / work.shards + reducing * model.largest_block,
-        optimizer=FP32 * _moments(work) * trained / work.shards,
+        optimizer=FP32 * work.moments * trained / work.shards,
         activations=reducing * model.outside_blocks,  # reduced last, once the activations are freed
         reference=model.local_bytes / work.shards,
     )
@@ -196,7 +188,7 @@ def _zero(model: ModelSize, work: Workload, options: dict[str, Any]) -> Memory:
     shard = FP32 * trained / work.shards
     bucket = FP32 * options["reduce_bucket_size"]
     working = work.compute_bytes * parameters / (work.shards if work.zero_stage == 3 else 1)
-    memory = Memory(weights=working + shard, gradients=shard, optimizer=_moments(work) * shard, reference=working)
+    memory = Memory(weights=working + shard, gradients=shard, optimizer=work.moments * shard, reference=working)
     if work.zero_stage == 1:
         memory.gradients += FP32 * trained + bucket
     else:

@@ -38,8 +38,10 @@ class Workload:
         self.data_parallel_size = layout.ranks // (self.tp * self.cp)
         # The ranks that FSDP2 or ZeRO spreads the model's state over.
         self.shards = layout.ranks // self.replicas if self.strategy == "fsdp2" else self.data_parallel_size
+        self.copies_on_device = self.replicas if self.strategy == "dp" and not self.on_gpu else 1  # they share the CPU
 
         self.settings = self._settings()
+        self.moments = 0 if self.settings["optim"] == "sgd" else 2
         self.compute_bytes = DTYPES[self.settings["precision"]].itemsize
         self.model = ModelSize(model, compute=DTYPES[self.settings["precision"]], quantized=quantized, tp=self.tp)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from lean_trainer import Strategy, builtin, load_tokenizer
+from lean_trainer import Strategy, builtin
 from lean_trainer.data import show_row, tokenize_preferences
 from lean_trainer.models import is_peft
 from lean_trainer.recipes import helpers
@@ -22,28 +22,25 @@ class Config(DPOConfig, DecoderFlags):
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    config = helpers.with_run_folder(config, "dpo")
-    if config.model:
-        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
-    else:
-        config = config.with_defaults(lr=2e-3, eval_every=25)
-        tokenizer = builtin.byte_tokenizer()
+    tokenizer, template_arguments = helpers.load_chat_tokenizer(config, strategy, built_in=builtin.byte_tokenizer)
 
+    # Each row is a prompt, with a chosen reply and a rejected one.
     tokenize = partial(
         tokenize_preferences,
         tokenizer=tokenizer,
         max_length=config.max_length,
         model_length=helpers.model_length(config, strategy),
-        template_arguments=helpers.apply_template_flags(config, strategy, tokenizer),
+        template_arguments=template_arguments,
     )
     train, held_out = helpers.load_data(config, strategy, tokenize, built_in=builtin.spelling_preferences)
     if config.dry_run:
         helpers.say(strategy, show_row(train[0], tokenizer))
         return
 
-    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
-    model = helpers.with_lora(config, model)
-    if config.model and is_peft(model):
+    model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
+    if not config.model:
+        config = config.with_defaults(lr=2e-3, eval_every=25)
+    elif is_peft(model):
         config = config.with_defaults(lr=1e-5)
 
     trainer = DPOTrainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)

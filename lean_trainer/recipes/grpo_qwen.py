@@ -1,8 +1,9 @@
 """GRPO on questions with a checkable answer. With no flags, a small Qwen3 learns to reverse digits, offline."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from lean_trainer import Strategy, UsageError, builtin, load_tokenizer
+from lean_trainer import Strategy, UsageError, builtin
 from lean_trainer.models import is_peft
 from lean_trainer.recipes import helpers
 from lean_trainer.recipes.flags import GRPOFlags
@@ -30,22 +31,20 @@ class Config(GRPOFlags):
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
-    config = helpers.with_run_folder(config, "grpo_qwen")
-    if config.model:
-        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
-        rewards: list = [answer_reward, format_reward]
-    else:
+
+    # A reward gets the completions, and the row's columns by name, and returns a score for each completion.
+    rewards: list = [answer_reward, format_reward]
+    if not config.model:
         helpers.say(strategy, "The built-in task: a small Qwen3, from random weights, learns to reverse four digits.")
         config = config.with_defaults(**BUILT_IN, max_steps=None if config.epochs else 300)
-        tokenizer = builtin.character_tokenizer("0123456789=")
         rewards = [builtin.digits_right]
     if config.has_user_rewards:
         config = config.with_defaults(instruction="", reward_weights=())
         rewards = helpers.user_rewards(config, strategy)
     tools = helpers.user_tools(config)
 
-    # A row is {"prompt": the question and the instruction, "answer": ...}. The rewards get its other columns by name.
-    template_arguments = helpers.apply_template_flags(config, strategy, tokenizer)
+    # A row is {"prompt": the question and the instruction, "answer": ...}.
+    tokenizer, template_arguments = helpers.load_chat_tokenizer(config, strategy, built_in=builtin.digit_tokenizer)
     train, held_out = helpers.load_prompts(
         config, strategy, tokenizer, rewards=rewards, tools=tools, built_in=builtin.reversal_task
     )
@@ -53,8 +52,7 @@ def main(config: Config, strategy: Strategy) -> None:
     if config.dry_run:
         return
 
-    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
-    model = helpers.with_lora(config, model)
+    model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
     if config.model and is_peft(model):
         config = config.with_defaults(lr=2e-5)
 

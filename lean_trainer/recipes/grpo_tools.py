@@ -1,8 +1,9 @@
 """GRPO with a calculator. With no flags, a small Qwen3 learns to call it and to report its result, offline."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from lean_trainer import Strategy, UsageError, load_tokenizer
+from lean_trainer import Strategy, UsageError
 from lean_trainer.builtin.calculator import calculator_tokenizer, right_answer, right_call, sum_task, warmed_up_model
 from lean_trainer.models import is_peft
 from lean_trainer.recipes import helpers
@@ -11,14 +12,9 @@ from lean_trainer.rl import GRPOTrainer, calculator
 from lean_trainer.rl.answers import answer_reward, format_reward
 
 REAL_JOB = "lean-train grpo_tools --model Qwen/Qwen2.5-0.5B-Instruct --data openai/gsm8k"
-BUILT_IN = {
-    "lr": 1e-3,
-    "batch_size": 16,
-    "max_new_tokens": 6,
-    "max_turns": 2,
-    "reward_weights": (0.3, 0.7),
-    "kl_coefficient": 0.05,  # the starting model draws every digit equally often, so this keeps the policy exploring
-}
+BUILT_IN = {"lr": 1e-3, "batch_size": 16, "max_new_tokens": 6, "reward_weights": (0.3, 0.7)}
+# For the built-in task's own episodes. The starting model draws every digit equally often, so KL keeps it exploring.
+CALL_THEN_ANSWER = {"max_turns": 2, "kl_coefficient": 0.05}
 
 
 @dataclass(kw_only=True)
@@ -38,14 +34,14 @@ class Config(GRPOFlags):
 def main(config: Config, strategy: Strategy) -> None:
     if bool(config.model) != bool(config.data):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
-    config = helpers.with_run_folder(config, "grpo_tools")
-    if config.model:
-        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
-        rewards: list = [answer_reward, format_reward]
-    else:
+
+    # A reward gets the completions, and the row's columns by name, and returns a score for each completion.
+    rewards: list = [answer_reward, format_reward]
+    if not config.model:
         helpers.say(strategy, "The built-in task: a small Qwen3 is shown how a call looks, and learns to add with it.")
         config = config.with_defaults(**BUILT_IN, max_steps=None if config.epochs else 300)
-        tokenizer = calculator_tokenizer()
+        if not (config.agent or config.environment):
+            config = config.with_defaults(**CALL_THEN_ANSWER)
         rewards = [right_answer, right_call]
     if config.has_user_rewards:
         config = config.with_defaults(instruction="", reward_weights=())
@@ -53,14 +49,13 @@ def main(config: Config, strategy: Strategy) -> None:
     tools = helpers.user_tools(config, default=[calculator])
 
     # A row is {"prompt": the question and the instruction, "answer": ...}. The chat template adds the tools' schemas.
-    template_arguments = helpers.apply_template_flags(config, strategy, tokenizer)
+    tokenizer, template_arguments = helpers.load_chat_tokenizer(config, strategy, built_in=calculator_tokenizer)
     train, held_out = helpers.load_prompts(config, strategy, tokenizer, rewards=rewards, tools=tools, built_in=sum_task)
     episode_options = helpers.episode_options(config)
     if config.dry_run:
         return
 
-    model = helpers.load_decoder(config, strategy) if config.model else warmed_up_model(tokenizer, config.seed)
-    model = helpers.with_lora(config, model)
+    model = helpers.load_decoder(config, strategy, built_in=partial(warmed_up_model, tokenizer))
     if config.model and is_peft(model):
         config = config.with_defaults(lr=2e-5)
 

@@ -1,14 +1,12 @@
-"""What recipes do with their shared flags, and what they print."""
+"""What recipes do with their shared flags, and what they print. Where a flag is unset, `built_in` takes its place."""
 
 import json
 import os
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lean_trainer.data import load_splits
 from lean_trainer.data.chat.template import read_template_arguments, require_used, set_chat_template
@@ -17,6 +15,7 @@ from lean_trainer.errors import UsageError, printable
 from lean_trainer.models import add_lora, freeze_towers, is_decoder, is_peft, max_positions
 from lean_trainer.models.loading import load_config, load_model, load_tokenizer
 from lean_trainer.recipes.flags import DecoderFlags, GRPOFlags, RecipeFlags
+from lean_trainer.report.logs import read_records
 from lean_trainer.rl import RewardModel, VLLMSampler
 from lean_trainer.rl.grpo import CHECKED_ROWS
 from lean_trainer.rl.prompts import Prompts, prepare_prompts
@@ -27,8 +26,8 @@ from lean_trainer.strategies import Strategy
 from lean_trainer.trainer import Trainer
 
 __all__ = [
-    "apply_template_flags",
     "episode_options",
+    "load_chat_tokenizer",
     "load_data",
     "load_decoder",
     "load_options",
@@ -40,23 +39,10 @@ __all__ = [
     "user_rewards",
     "user_tools",
     "with_lora",
-    "with_run_folder",
 ]
 
-Flags = TypeVar("Flags", bound=RecipeFlags)
 Function = Callable[..., Any]
 BUILT_IN_LENGTH = 2048  # the positions of builtin.small_qwen3 and small_bert_to_bert
-
-
-def with_run_folder(config: Flags, recipe: str) -> Flags:
-    """Without --output-dir, a run goes to runs/RECIPE/, under a name made of its model and its data."""
-    name = Path(config.model or "built-in").name
-    if isinstance(config, GRPOFlags):
-        name += "" if config.model else f"-seed-{config.seed}"
-    elif config.data:
-        first, *others = [config.data] if isinstance(config.data, str) else config.data
-        name += "-" + re.sub(r"[*?]+", "all", Path(first).stem) + (f"-and-{len(others)}-more" if others else "")
-    return replace(config, output_dir=config.output_dir or f"runs/{recipe}/{name}")
 
 
 def load_options(config: RecipeFlags, strategy: Strategy) -> dict[str, Any]:
@@ -78,15 +64,29 @@ def model_length(config: RecipeFlags, strategy: Strategy) -> int | None:
     return max_positions(getattr(model_config, "encoder", model_config).get_text_config())
 
 
-def load_decoder(config: DecoderFlags, strategy: Strategy) -> Any:
-    model = load_model(str(config.model), quantize=config.quantize, **load_options(config, strategy))
+def load_chat_tokenizer(config: DecoderFlags, strategy: Strategy, *, built_in: Function) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer of --model, with --chat-template, and the `template_arguments` to use it with."""
+    tokenizer = load_tokenizer(config.model, **load_options(config, strategy)) if config.model else built_in()
+    if config.chat_template is not None:
+        load = partial(load_tokenizer, strategy=strategy, trust_remote_code=config.trust_remote_code)
+        set_chat_template(tokenizer, config.chat_template, load)
+    arguments = read_template_arguments(config.template_arguments)
+    require_used(tokenizer, arguments)
+    return tokenizer, arguments
+
+
+def load_decoder(config: DecoderFlags, strategy: Strategy, *, built_in: Function) -> Any:
+    """--model, or `built_in(seed)`, with the adapter that the flags ask for."""
+    if not config.model:
+        return with_lora(config, built_in(config.seed))
+    model = load_model(config.model, quantize=config.quantize, **load_options(config, strategy))
     if not is_decoder(model):
         hint = " For an encoder-decoder, use the seq2seq recipe." if model.config.is_encoder_decoder else ""
         raise UsageError(f"{config.model} is not a decoder that continues text.{hint}")
-    return model
+    return with_lora(config, model)
 
 
-def with_lora(config: DecoderFlags, model: Any, *, dropout: float = 0.0) -> Any:
+def with_lora(config: DecoderFlags, model: Any) -> Any:
     """The model with the adapter that the flags ask for, if any. Its vision and audio encoders are frozen."""
     return add_lora(
         freeze_towers(model),
@@ -94,19 +94,9 @@ def with_lora(config: DecoderFlags, model: Any, *, dropout: float = 0.0) -> Any:
         seed=config.seed,
         targets=config.lora_targets,
         alpha=config.lora_alpha,
-        dropout=dropout,
+        dropout=getattr(config, "lora_dropout", 0.0),  # DPO and GRPO train without dropout, so they lack the flag
         train_whole=config.lora_train_whole,
     )
-
-
-def apply_template_flags(config: DecoderFlags, strategy: Strategy, tokenizer: Any) -> dict[str, Any]:
-    """Give the tokenizer --chat-template. Returns --template-arguments, to pass as `template_arguments=`."""
-    if config.chat_template is not None:
-        load = partial(load_tokenizer, strategy=strategy, trust_remote_code=config.trust_remote_code)
-        set_chat_template(tokenizer, config.chat_template, load)
-    arguments = read_template_arguments(config.template_arguments)
-    require_used(tokenizer, arguments)
-    return arguments
 
 
 def load_data(config: RecipeFlags, strategy: Strategy, prepare: Function, **options: Any) -> tuple[Any, Any]:
@@ -202,11 +192,8 @@ def user_tools(config: GRPOFlags, *, default: Sequence[Function] = ()) -> list[F
 
 def episode_options(config: GRPOFlags) -> dict[str, Any]:
     """The keywords of `GRPOTrainer` that --environment, --agent, --response-template and --sampler-url stand for."""
-    options: dict[str, Any] = {}
-    if config.environment:
-        options["environment"] = find_in_file("--environment", config.environment)
-    if config.agent:
-        options["agent"] = find_in_file("--agent", config.agent)
+    named = {"environment": config.environment, "agent": config.agent}
+    options = {name: find_in_file(f"--{name}", reference) for name, reference in named.items() if reference}
     if config.response_template:
         try:
             options["response_template"] = json.loads(Path(config.response_template).read_bytes())
@@ -235,8 +222,8 @@ def show_before_and_after(trainer: Trainer) -> None:
     """Three held-out prompts, each with its completions from the first evaluation and from the last."""
     if not trainer.strategy.is_main:
         return
-    with Path(str(trainer.config.output_dir), "completions.jsonl").open(encoding="utf-8") as file:
-        samples = [sample for sample in map(json.loads, file) if sample["split"] == "eval"]
+    records = read_records(Path(str(trainer.config.output_dir), "completions.jsonl"))
+    samples = [sample for sample in records if sample["split"] == "eval"]
     before = [sample for sample in samples if sample["step"] == samples[0]["step"] and sample["prompt"]]
     after = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
     for old in before[:3]:

@@ -42,7 +42,6 @@ class PerplexityTrainer(Trainer):
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    config = helpers.with_run_folder(config, "pretrain_gpt2")
     if config.model:
         tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
         shape = load_config(config.model, **helpers.load_options(config, strategy))

@@ -63,7 +63,6 @@ class ExactMatchTrainer(Trainer):
 
 def main(config: Config, strategy: Strategy) -> None:
     warnings.filterwarnings("ignore", "Version v4.12.0")  # EncoderDecoderModel's notice about an old change
-    config = helpers.with_run_folder(config, "seq2seq")
     options = helpers.load_options(config, strategy)
     if config.model:
         tokenizer = load_tokenizer(config.model, **options)

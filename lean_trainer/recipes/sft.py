@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from lean_trainer import Strategy, Trainer, builtin, load_tokenizer
+from lean_trainer import Strategy, Trainer, builtin
 from lean_trainer.data import show_row, tokenize_rows
 from lean_trainer.models import is_peft
 from lean_trainer.recipes import helpers
@@ -25,20 +25,16 @@ class Config(DecoderFlags):
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    config = helpers.with_run_folder(config, "sft")
-    if config.model:
-        tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
-    else:
-        config = config.with_defaults(lr=3e-3, eval_every=50)
-        tokenizer = builtin.byte_tokenizer()
+    tokenizer, template_arguments = helpers.load_chat_tokenizer(config, strategy, built_in=builtin.byte_tokenizer)
 
+    # Each row becomes `input_ids` in the model's chat template, and `labels` for the assistant's turns.
     model_length = helpers.model_length(config, strategy)
     tokenize = partial(
         tokenize_rows,
         tokenizer=tokenizer,
         max_length=config.max_length,
         model_length=model_length,
-        template_arguments=helpers.apply_template_flags(config, strategy, tokenizer),
+        template_arguments=template_arguments,
     )
     longest = min(filter(None, [config.max_length, model_length]), default=None)  # a long .txt is read in such pieces
     train, held_out = helpers.load_data(config, strategy, tokenize, built_in=builtin.spelling_chats, max_length=longest)
@@ -46,9 +42,10 @@ def main(config: Config, strategy: Strategy) -> None:
         helpers.say(strategy, show_row(train[0], tokenizer))
         return
 
-    model = helpers.load_decoder(config, strategy) if config.model else builtin.small_qwen3(tokenizer, config.seed)
-    model = helpers.with_lora(config, model, dropout=config.lora_dropout)
-    if config.model and is_peft(model):
+    model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
+    if not config.model:
+        config = config.with_defaults(lr=3e-3, eval_every=50)
+    elif is_peft(model):
         config = config.with_defaults(lr=2e-4)
 
     trainer = Trainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)
