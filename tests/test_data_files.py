@@ -1,5 +1,8 @@
+import bz2
 import errno
+import gzip
 import json
+import lzma
 import re
 import resource
 import signal
@@ -13,9 +16,9 @@ import pytest
 
 from lean_trainer import UsageError
 from lean_trainer.data import prompt_rows, read_rows
+from lean_trainer.data.dataset import hash_arrow, hash_rows
 from lean_trainer.data.files import cache as data_cache
 from lean_trainer.data.files import parse
-from lean_trainer.data.files.rows import hash_arrow, hash_rows
 
 ROWS = [{"prompt": "00000", "completion": "NA"}, {"prompt": 'café, "x"\ny', "completion": "2024-01-02"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -54,6 +57,9 @@ SAVED_FORMS = {
     "padded-title.csv": "My data,\nExported on 2024-01-02,\n,\n" + CSV,
     "title-with-comma.csv": "Support tickets, March\n\n" + CSV,
     "title-and-semicolons.csv": '"Tickets, all of them"\n' + SEMICOLONS,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.csv.bz2": bz2.compress(CSV.encode()),
+    "packed.tsv.xz": lzma.compress(SEMICOLONS.replace(";", "\t").encode()),
     "indexed.csv": ',prompt,completion\n0,00000,NA\n1,"café, ""x""\ny",2024-01-02\n',
 }
 
@@ -117,6 +123,8 @@ BROKEN_FILES = {
     "quote.csv": (CSV + '"a,b\nc,d\n', "line 5: broken quoting"),
     "twice.csv": ("a,a\n1,2\n", "repeats"),
     "cut.parquet": (b"PAR1", "not a whole Parquet file"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "Can't read .* ended before"),
+    "plain.csv.xz": (CSV, "Can't read .* format not supported"),
     "book.xlsx": (b"PK", "Can't tell the format"),
 }
 
@@ -256,7 +264,8 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, damage):
     rows, builds = [{"n": n + 1} for n in range(2500)], []
 
     def read():
-        stored, note = data_cache.cached_rows("key", lambda: rows, make_note=lambda: builds.append(1) or "seven")
+        tables = data_cache.to_tables(rows, {"n": datasets.Value("int64")})
+        stored, note = data_cache.cached_tables("key", lambda: tables, make_note=lambda: builds.append(1) or "seven")
         return stored.to_list(), note
 
     assert read() == read() == (rows, "seven")
@@ -383,6 +392,13 @@ def test_a_folders_splits_are_sliced_and_added(tmp_path, write):
     assert list(read_rows(f"{tmp_path}::train[:20%]+test[-1:]")["text"]) == ["train 0", "train 1", "test 9"]
 
 
+def test_an_empty_file_among_a_folders_others_adds_nothing(tmp_path, write):
+    (tmp_path / "folder").mkdir()
+    write("folder/train-0.jsonl", JSONL)
+    write("folder/train-1.jsonl", "\n")
+    assert list(read_rows(str(tmp_path / "folder"))) == ROWS
+
+
 def test_a_cards_options_for_reading_are_followed(tmp_path, write):
     write("README.md", "---\nconfigs: [{config_name: default, data_files: a.json, field: rows}]\n---\n")
     write("a.json", json.dumps({"version": 1, "rows": [{"text": "a"}]}))
@@ -413,6 +429,12 @@ def test_prompt_rows_from_each_shape(write, row, answer):
     for rows in [row], read_rows(path), read_rows(path, streaming=True):
         [result] = prompt_rows(rows)
         assert (result["prompt"], result.get("answer"), result["level"]) == ([USER], answer, 3)
+
+
+@pytest.mark.parametrize(("given", "added"), [("a", "\n\na"), ("case", ""), ("Put it in upper case.", "")])
+def test_an_input_is_left_off_only_if_the_prompt_really_holds_it(given, added):
+    [row] = prompt_rows([{"prompt": "Put it in upper case.", "input": given}])
+    assert row["prompt"][0]["content"] == "Put it in upper case." + added
 
 
 def test_prompt_rows_names_what_it_cannot_use():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lean_trainer import UsageError
 from lean_trainer.data import load_splits, read_rows, text_blocks, tokenize_rows
-from lean_trainer.data.files.rows import row_name
+from lean_trainer.data.dataset import row_name
 from lean_trainer.data.loader import Cursor, Loader, read_batch
 
 quick = settings(

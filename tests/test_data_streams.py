@@ -13,7 +13,7 @@ from ranks import run_ranks
 
 from lean_trainer import DDP, TrainingError, UsageError
 from lean_trainer.data import prompt_rows, text_blocks
-from lean_trainer.data.files.rows import map_stream
+from lean_trainer.data.dataset import map_stream
 from lean_trainer.data.loader import Cursor, Loader
 from lean_trainer.runtime.private import stream_of
 

@@ -238,7 +238,7 @@ def test_targets_end_in_one_eos_unless_they_are_cut(adds):
     rows = [{"source": "a", "target": "b"}, {"source": "a", "target": "bcdefg"}, {"source": "a", "target": ""}]
     result = tokenize_pairs(rows, tokenizer, max_length=4)
     assert [tokenizer.decode(row["labels"]) for row in result.rows] == ["b</s>", "bcde"]
-    assert (result.summary.targets, result.summary.cut, sum(result.summary.left_out.values())) == (6, 1, 1)
+    assert (result.summary.targets, result.summary.cut, len(result.summary.left_out_rows)) == (6, 1, 1)
     assert result.rows[0]["attention_mask"] == [1] * len(tokenizer("a").input_ids)
     assert show_row(result.rows[0], tokenizer).endswith("\n⟦b</s>⟧")
     with pytest.raises(UsageError, match="'wrong', 'right'"):

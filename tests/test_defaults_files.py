@@ -78,10 +78,10 @@ def test_sft_learns_a_text_file_with_its_line_breaks(splits):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("name", ["train.csv", "train.csv.gz", "train.jsonl"])
+@pytest.mark.parametrize("name", ["train.csv", "train.csv.gz", "train.jsonl", "train.jsonl.gz"])
 def test_a_dataset_folder_gives_what_its_file_alone_gives(name, streaming):
     rows = [{"question": "NA", "answer": "02134", "day": "2024-01-02"}]
-    text = json.dumps(rows[0]) if name.endswith("jsonl") else "question,answer,day\nNA,02134,2024-01-02\n"
+    text = json.dumps(rows[0]) if "jsonl" in name else "question,answer,day\nNA,02134,2024-01-02\n"
     Path("data", name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
     assert list(read_rows("data", streaming=streaming)) == rows
 

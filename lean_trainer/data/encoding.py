@@ -1,29 +1,36 @@
-"""Runs an encoder over every row, once: in several processes, into the cache, and with a summary."""
+"""Tokenising a whole dataset: once, in several processes and into the cache; or as a stream of blocks."""
 
 import gc
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 from tqdm import tqdm
 
-from lean_trainer.data.chat.renderer import added_tokens
-from lean_trainer.data.files.rows import hash_contents, is_arrow, iter_rows, rows_at
+from lean_trainer.data.chat.messages import as_text
+from lean_trainer.data.chat.renderer import Renderer, added_tokens, end_token, with_opening
+from lean_trainer.data.dataset import hash_contents, is_arrow, iter_rows, numbered, row_name, rows_at
 from lean_trainer.data.loader import read_ahead
-from lean_trainer.data.rows import BadRow, Row, UnwantedRow
+from lean_trainer.data.rows import BadRow, RowReader, UnwantedRow
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models.structure import IGNORE
+from lean_trainer.runtime.seeding import derive_seed, seeded_host
 
 Example = dict[str, Any]  # the columns of one row to train on
 Encoded = tuple[list[Example], bool]  # what a row gives, and whether that was cut
+Outcome = tuple[Encoded | UsageError, list[str], list[str]]  # a row's result, its notes, and its unused keys
+Block = dict[str, list[int]]
 CHUNK = 500  # rows that a process encodes at a time
 ROWS_PER_PROCESS = 2500  # with fewer, starting a process costs more than it saves
 MOST_PROCESSES = 8
 MOST_SHOWN = 20
+TEXTS_PER_SEED = 64  # seeding the global generators takes longer than reading a text
 
 
 @dataclass
@@ -36,13 +43,10 @@ class Summary:
     targets: int = 0
     cut: int = 0
     unusable: int = 0  # rows that were left out though nobody asked for it
-    left_out: dict[str, int] = field(default_factory=dict)  # rows, by reason
-    first_left_out: dict[str, int] = field(default_factory=dict)  # the first such row's index, by reason
-    left_out_rows: list[int] = field(default_factory=list, repr=False)  # every such row's index
+    left_out: dict[str, list[int]] = field(default_factory=dict, repr=False)  # the rows' indexes, by reason
+    noted: dict[str, list[int]] = field(default_factory=dict, repr=False)  # those kept, by what was noticed in them
     extra_rows: list[int] = field(default_factory=list, repr=False)  # an index, for each row it gave after its first
-    noted: dict[str, int] = field(default_factory=dict)  # rows that were kept, by what was noticed in them
-    first_noted: dict[str, int] = field(default_factory=dict)
-    unused: dict[str, int] = field(default_factory=dict)  # rows, by the column or key that nothing read
+    unused: dict[str, None] = field(default_factory=dict)  # the columns and keys that nothing read, in order
 
     def count_kept(self, examples: list[Example], was_cut: bool, notes: list[str], unused: list[str]) -> None:
         self.rows += len(examples)
@@ -55,18 +59,12 @@ class Summary:
                 elif name.endswith("labels"):
                     self.targets += len(values) - values.count(IGNORE)
         for note in notes:
-            self.noted[note] = self.noted.get(note, 0) + 1
-            self.first_noted.setdefault(note, self.rows_read)
-        for name in unused:
-            self.unused[name] = self.unused.get(name, 0) + 1
-        self.rows_read += 1
+            self.noted.setdefault(note, []).append(self.rows_read)
+        self.unused |= dict.fromkeys(unused)
 
-    def count_left_out(self, error: BadRow) -> None:
-        self.left_out[str(error)] = self.left_out.get(str(error), 0) + 1
-        self.first_left_out.setdefault(str(error), self.rows_read)
-        self.left_out_rows.append(self.rows_read)
-        self.unusable += not isinstance(error, UnwantedRow)
-        self.rows_read += 1
+    @property
+    def left_out_rows(self) -> list[int]:
+        return [number for numbers in self.left_out.values() for number in numbers]
 
     def row_numbers(self) -> list[int]:
         """For each row of the result, the index of the row that it came from."""
@@ -76,9 +74,8 @@ class Summary:
         are_prompts = self.rows and not self.targets
         counts = " in prompts;" if are_prompts else f", {self.targets:,} targets; {self.cut:,} rows cut,"
         lines = [f"{self.rows:,} rows, {self.tokens:,} tokens{counts} {len(self.left_out_rows):,} left out"]
-        reasons = [f"{rows:,} (first: row {self.first_left_out[why]}): {why}" for why, rows in self.left_out.items()]
-        notes = [f"{rows:,} kept (first: row {self.first_noted[note]}): {note}" for note, rows in self.noted.items()]
-        lines += [*_first_few(reasons), *notes]
+        lines += _first_few([f"{len(rows):,} (first: row {rows[0]}): {why}" for why, rows in self.left_out.items()])
+        lines += [f"{len(rows):,} kept (first: row {rows[0]}): {note}" for note, rows in self.noted.items()]
         if self.unused:
             title = "Only for the rewards" if are_prompts else "Not used"
             lines.append(f"{title}: {', '.join(_first_few([f'{name:.60}' for name in self.unused]))}")
@@ -95,16 +92,10 @@ def _first_few(items: list[str]) -> list[str]:
     return items if len(items) <= MOST_SHOWN else [*items[:MOST_SHOWN], f"and {len(items) - MOST_SHOWN:,} more"]
 
 
-class Outcome(NamedTuple):
-    result: Encoded | UsageError
-    notes: list[str]
-    unused: list[str]
-
-
 def encode_rows(
     rows: Any,
     tokenizer: Any,
-    encode: Callable[[Row], Encoded],
+    encode: Callable[[RowReader], Encoded],
     *,
     settings: list[Any],
     columns: Sequence[str],
@@ -113,28 +104,30 @@ def encode_rows(
     """`settings` is all else that `encode` depends on. Rows for which it raises BadRow are left out and counted."""
     import datasets
 
-    from lean_trainer.data.files.cache import cached_rows
+    from lean_trainer.data.files.cache import cached_tables, to_tables
 
     rows, summary = readable_again(rows), Summary()
 
     def attempt(values: Any) -> Outcome:
         try:
-            row = Row(values)
-            return Outcome(encode(row), sorted(row.notes), row.unused())
+            row = RowReader(values)
+            return encode(row), sorted(row.notes), row.unused()
         except UsageError as error:
-            return Outcome(error.with_traceback(None), [], [])
+            return error.with_traceback(None), [], []
 
     def examples() -> Iterator[Example]:
         total = len(rows) if hasattr(rows, "__len__") else None
         outcomes = tqdm(_map(attempt, rows), "Tokenising", total, unit=" rows", delay=2, leave=False, disable=None)
         for result, notes, unused in outcomes:
             if isinstance(result, BadRow):
-                summary.count_left_out(result)
+                summary.left_out.setdefault(str(result), []).append(summary.rows_read)
+                summary.unusable += not isinstance(result, UnwantedRow)
             elif isinstance(result, UsageError):
                 raise about_row(summary.rows_read, result)
             else:
                 summary.count_kept(*result, notes, unused)
                 yield from result[0]
+            summary.rows_read += 1
         if not summary.rows:
             raise UsageError(f"No row can be used: {summary}" if summary.left_out else "The data has no rows.")
 
@@ -143,9 +136,7 @@ def encode_rows(
     gc.freeze()  # or the collector walks all of torch's objects again and again, which takes a fifth of the time
     try:
         key = [list(features), settings, hash_contents(rows), tokenizer_state(tokenizer)]
-        result, note = cached_rows(
-            key, examples, features=datasets.Features(features), make_note=lambda: asdict(summary)
-        )
+        result, note = cached_tables(key, lambda: to_tables(examples(), features), make_note=lambda: vars(summary))
     finally:
         gc.unfreeze()
     return Tokenized(result, Summary(**note))
@@ -199,3 +190,89 @@ def tokenizer_state(tokenizer: Any) -> list[Any]:
         model = dict(sorted(tokenizer.get_vocab().items()))
     settings = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
     return [transformers.__version__, type(tokenizer).__name__, model, *settings, *framing]
+
+
+def text_blocks(rows: Any, tokenizer: Any, *, length: int) -> "TextBlocks":
+    """The rows' `text`, each followed by EOS, as a stream of {"input_ids": `length` tokens}.
+
+    The last block may be shorter. Rows with `"weight": 0` are left out.
+    """
+    if length < 2:
+        raise UsageError(f"A block needs 2 tokens or more, not {length}.")
+    if isinstance(rows, Iterator):
+        raise UsageError("text_blocks needs rows that can be read again: a list or a dataset, not an iterator.")
+    return TextBlocks(rows, tokenizer, length)
+
+
+class TextBlocks:
+    def __init__(self, rows: Any, tokenizer: Any, length: int) -> None:
+        self.source, self._length = rows, length
+        self._renderer, self._eos = Renderer(tokenizer), end_token(tokenizer)
+        self.unused_columns: set[str] = set()  # the first few, among the rows read so far
+
+    def __iter__(self) -> Iterator[Block]:
+        return (block for block, _ in self.rows_from(None))
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def rows_from(self, state: list[int] | None) -> Iterator[tuple[Block, list[int]]]:
+        """The blocks after `state`, each with the state after it.
+
+        A state is [a text's index, how many of its tokens are already served, the seed for reading the texts].
+        """
+        # The loader seeds `random` from the run's seed and the epoch. Older checkpoints have no seed in their state.
+        first_text, used, seed = [*state, 0][:3] if state else (0, 0, random.getrandbits(63))
+        block: list[int] = []
+        is_continued = False
+        for number, row in self._texts(seed):
+            starts, is_continued = not is_continued, isinstance(row, Mapping) and bool(row.get("continues"))
+            if number < first_text:
+                continue
+            ids = self._tokens(row, number, starts=starts, ends=not is_continued)
+            while used < len(ids):
+                piece = ids[used : used + self._length - len(block)]
+                block += piece
+                used += len(piece)
+                if len(block) == self._length:
+                    yield {"input_ids": block}, [number, used, seed]
+                    block = []
+            used = 0
+        if len(block) > 1:  # nothing predicts a block's first token, so one alone teaches nothing
+            yield {"input_ids": block}, [number + 1, 0, seed]
+
+    def _texts(self, seed: int) -> Iterator[tuple[int, Any]]:
+        """Numbered rows, read under fixed seeds so that a random stream gives the same ones after a resume."""
+        rows = numbered(iter_rows(self.source), "the texts")
+        for chunk in itertools.count():
+            ahead: list[tuple[int, Any]] = []
+            try:
+                with seeded_host(derive_seed(seed, chunk)):
+                    ahead.extend(itertools.islice(rows, TEXTS_PER_SEED))
+            except Exception:
+                yield from ahead  # the texts before the failure can still be trained on
+                raise
+            if not ahead:
+                return
+            yield from ahead
+
+    def _tokens(self, values: Any, number: int, *, starts: bool, ends: bool) -> list[int]:
+        """A text file comes as several rows, of which one `starts` the document and one `ends` it."""
+        try:
+            row = RowReader(values)
+            if "text" not in row.columns:
+                raise UsageError(f"It has no text column, only {row.names()}. Map one with --columns text=THEIRS.")
+            row.require_switched_on()
+            row.take("continues")
+            text = as_text(row.take("text"))
+        except UnwantedRow:
+            return []
+        except UsageError as error:
+            raise about_row(row_name(values, number, "the texts"), error) from None
+        if text:
+            self.unused_columns.update(row.unused()[: MOST_SHOWN - len(self.unused_columns)])
+        if starts and ends and not text.strip():
+            return []
+        ids = with_opening(self._renderer.bos if starts else [], self._renderer.ids(text))
+        return [*ids, self._eos] if ends and ids[-1:] != [self._eos] else ids

@@ -20,16 +20,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from lean_trainer.data.files.rows import (
-    hash_arrow,
-    hash_rows,
-    is_arrow,
-    numbered,
-    reading,
-    row_at,
-    row_cleaner,
-    rows_at,
-)
+from lean_trainer.data.dataset import hash_arrow, hash_rows, is_arrow, numbered, reading, row_at, row_cleaner, rows_at
 from lean_trainer.errors import OtherRankFailed, TrainingError, UsageError
 from lean_trainer.runtime.seeding import derive_seed, seeded_host
 
@@ -182,8 +173,8 @@ class Loader:
 
     def _indexed_batches(self, length: int, start: Cursor, epochs: int | None, share: int, of: int) -> Generator[Batch]:
         turns = itertools.cycle(range(of))
-        for epoch, served in _epoch_starts(start, epochs):
-            order = np.arange(length)
+        for served in _epoch_starts(start, epochs):
+            epoch, order = served.epoch, np.arange(length)
             if self._shuffle:  # RandomState, because its numbers are frozen across NumPy's versions
                 np.random.RandomState(derive_seed(self._seed, "order", epoch) % 2**32).shuffle(order)
             for first in range(served.row, length, self._batch_size):
@@ -194,8 +185,8 @@ class Loader:
                     yield Batch(read_batch(self._data, numbers, seed=self._seed, epoch=epoch), numbers, cursor)
 
     def _stream_batches(self, start: Cursor, epochs: int | None) -> Generator[Batch]:
-        for epoch, served in _epoch_starts(start, epochs):
-            stream, first = self._stream_rows(served), served.row
+        for served in _epoch_starts(start, epochs):
+            stream, epoch, first = self._stream_rows(served), served.epoch, served.row
             # One row of look-ahead tells whether a batch is its epoch's last.
             pending = list(itertools.islice(stream, self._batch_size + 1))
             if not pending:
@@ -270,9 +261,10 @@ def _stateless(stream: Iterable[Any]) -> Iterator[tuple[Any, None]]:
         yield row, None
 
 
-def _epoch_starts(start: Cursor, epochs: int | None) -> Iterator[tuple[int, Cursor]]:
-    for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-        yield epoch, start if epoch == start.epoch else Cursor(epoch)
+def _epoch_starts(start: Cursor, epochs: int | None) -> Iterator[Cursor]:
+    while epochs is None or start.epoch < epochs:
+        yield start
+        start = Cursor(start.epoch + 1)
 
 
 def _read_once() -> UsageError:

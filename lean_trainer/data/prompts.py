@@ -1,15 +1,14 @@
 """Rows for reinforcement learning: a prompt to sample from, and an answer for the rewards."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lean_trainer.data.chat.messages import Chat, Message, with_arguments
 from lean_trainer.data.chat.renderer import Renderer, renderer_of
 from lean_trainer.data.chat.shapes import Text, read_shape
+from lean_trainer.data.dataset import hash_contents, iter_rows, map_stream
 from lean_trainer.data.encoding import about_row, tokenizer_state
-from lean_trainer.data.files.rows import hash_contents, iter_rows, map_stream
-from lean_trainer.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, BadRow, Row
+from lean_trainer.data.rows import ANSWER_COLUMNS, CHAT_COLUMNS, BadRow, RowReader
 from lean_trainer.errors import UsageError
 
 
@@ -21,13 +20,13 @@ def prompt_rows(rows: Any, tokenizer: Any = None, *, instruction: str = "") -> A
     """
     import datasets
 
-    from lean_trainer.data.files.cache import cached_rows
+    from lean_trainer.data.files.cache import CompactJson, cached_rows
 
     renderer = None if tokenizer is None else renderer_of(tokenizer)
 
     def convert(values: Any, number: int) -> dict[str, Any]:
         try:
-            return prompt_row(Row(values), renderer, instruction)
+            return prompt_row(RowReader(values), renderer, instruction)
         except UsageError as error:
             raise about_row(number, error) from None
 
@@ -38,25 +37,11 @@ def prompt_rows(rows: Any, tokenizer: Any = None, *, instruction: str = "") -> A
         return map_stream(rows, convert)
     if isinstance(rows, datasets.Dataset) and len(rows):
         state = None if tokenizer is None else tokenizer_state(tokenizer)
-        return cached_rows(
-            ["prompts", hash_contents(rows), state, instruction], convert_all, retype=_with_compact_prompt
-        )[0]
+        return cached_rows(["prompts", hash_contents(rows), state, instruction], convert_all, prompt=CompactJson())
     return list(convert_all())
 
 
-def _with_compact_prompt(features: Any) -> Any:
-    """Checkpoints hold a hash of the rows' bytes, so the prompt's JSON must keep the form that `datasets` writes."""
-    from lean_trainer.data.files.cache import ExactJson
-
-    class CompactJson(ExactJson):
-        def encode_example(self, value: Any) -> str:
-            return json.dumps(value, separators=(",", ":"), default=str).replace("/", "\\/")
-
-    features["prompt"] = CompactJson()
-    return features
-
-
-def prompt_row(row: Row, renderer: Renderer | None, instruction: str) -> dict[str, Any]:
+def prompt_row(row: RowReader, renderer: Renderer | None, instruction: str) -> dict[str, Any]:
     row.require_switched_on()
     answer = _take_answer(row)
     chat = read_shape(row, needs_reply=False)
@@ -85,10 +70,11 @@ def prompt_row(row: Row, renderer: Renderer | None, instruction: str) -> dict[st
     return result | {name: value for name, value in given.items() if value is not None}
 
 
-def _take_answer(row: Row) -> Any:
+def _take_answer(row: RowReader) -> Any:
     """An answer is for the rewards and needn't be text, so it is kept out of the chat."""
     column, verl = row.find(*ANSWER_COLUMNS), row.columns.get("reward_model")
-    answer = row.columns[column] if column else verl.get("ground_truth") if isinstance(verl, Mapping) else None
+    nested = verl.get("ground_truth") if isinstance(verl, Mapping) else None
+    answer = row.columns[column] if column else nested
     row.columns |= {name: None for name in ANSWER_COLUMNS if name in row.columns}
     return answer
 

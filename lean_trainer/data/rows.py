@@ -20,6 +20,7 @@ TOOL_COLUMNS = ("tools", "functions")
 ANSWER_COLUMNS = ("answer", "ground_truth", "solution")
 SIDES = {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")}
 PASSAGE_COLUMNS = ("context", "contexts", "passage", "paragraph", "article")  # all of these join the prompt
+SHAPE_COLUMNS = {*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *SIDES, "text", "source", "target"}
 TEMPLATE_COLUMNS = frozenset({"chat_template_kwargs"}).union(
     CHAT_COLUMNS, PROMPT_COLUMNS, REPLY_COLUMNS, TOOL_COLUMNS, *SIDES.values()
 )
@@ -68,7 +69,7 @@ class UnwantedRow(BadRow):
     """The user asked to leave this row out: by a limit that they set, or by a column that switches it off."""
 
 
-class Row:
+class RowReader:
     """A row's columns, with a record of which were read and of what the summary should say about it."""
 
     def __init__(self, values: Any) -> None:
@@ -184,9 +185,8 @@ def check_size(value: Any, size: int = 0, depth: int = 0) -> int:
     if size > MAX_ROW_CHARACTERS:
         raise UsageError(f"It has more than {MAX_ROW_CHARACTERS:,} characters. Split or remove it.")
     if isinstance(value, str):
-        if not value.isascii() and (found := _SURROGATE.search(value)):
-            near = value[max(found.start() - 30, 0) : found.end()]
-            raise UsageError(f"It holds half of a Unicode character, at the end of {near!a}. Fix or remove it.")
+        if not value.isascii() and (near := broken_unicode(value)):
+            raise UsageError(f"It holds half of a Unicode character, at the end of {near}. Fix or remove it.")
     elif isinstance(value, _SIZED):
         if depth >= MAX_DEPTH:
             raise too_deep()
@@ -197,6 +197,12 @@ def check_size(value: Any, size: int = 0, depth: int = 0) -> int:
     return size
 
 
+def broken_unicode(text: str) -> str | None:
+    """The quoted text up to its first lone surrogate, if it has one."""
+    found = _SURROGATE.search(text)
+    return ascii(text[max(found.start() - 30, 0) : found.end()]) if found else None
+
+
 def check_turns(count: int) -> None:
     if count > MAX_TURNS:
         raise UsageError(f"It has {count:,} turns, and the limit is {MAX_TURNS:,}. Split or remove it.")
@@ -204,3 +210,6 @@ def check_turns(count: int) -> None:
 
 def too_deep() -> UsageError:
     return UsageError(f"Its lists and objects are nested more than {MAX_DEPTH} deep. Flatten or remove it.")
+
+
+Row = RowReader  # MOVED

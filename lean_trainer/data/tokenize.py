@@ -16,9 +16,9 @@ from lean_trainer.data.chat.messages import as_text, parse_json
 from lean_trainer.data.chat.renderer import added_tokens, end_token, text_ending
 from lean_trainer.data.chat.shapes import read_preference, read_shape, refuse_preference
 from lean_trainer.data.chat.targets import Labelled, TargetEncoder, note_inner_eos
+from lean_trainer.data.dataset import iter_rows
 from lean_trainer.data.encoding import Encoded, Example, Tokenized, encode_rows, readable_again
-from lean_trainer.data.files.rows import iter_rows
-from lean_trainer.data.rows import MAX_ROW_CHARACTERS, SIDES, BadRow, Row, UnwantedRow, fold, way_to_ignore
+from lean_trainer.data.rows import MAX_ROW_CHARACTERS, SIDES, BadRow, RowReader, UnwantedRow, fold, way_to_ignore
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models.structure import IGNORE
 from lean_trainer.objectives.rows import MASKS, PER_TOKEN, document_starts, without_padding
@@ -77,8 +77,8 @@ def tokenize_rows(
     rows, vocabulary = readable_again(rows), len(tokenizer)
     names = ["input_ids", "labels", "position_ids"] if _may_be_packed(rows) else ["input_ids", "labels"]
 
-    def encode(row: Row) -> Encoded:
-        tokens = _read_tokens(row, vocabulary) if row.find("input_ids") else None
+    def encode(row: RowReader) -> Encoded:
+        tokens = _labelled(_pop(row, *PER_TOKEN, "seq_lengths"), vocabulary) if row.find("input_ids") else None
         _require_example(row)
         if tokens:
             return limits.fit([tokens])
@@ -118,7 +118,7 @@ def tokenize_pairs(
             raise UsageError(f"The tokenizer's ending leaves no room in {max_length} tokens. Raise --max-length.")
         return ids[: max_length - len(source_ending)] + source_ending
 
-    def tokenize(row: Row) -> tuple[list[int], list[int]]:
+    def tokenize(row: RowReader) -> tuple[list[int], list[int]]:
         if "source" not in row.columns and "target" not in row.columns:
             raise UsageError(
                 f"Expected the columns source and target, and found {row.names()}. "
@@ -134,7 +134,7 @@ def tokenize_pairs(
             labels.pop()
         return tokenizer(source, verbose=False)["input_ids"], labels + target_ending
 
-    def encode(row: Row) -> Encoded:
+    def encode(row: RowReader) -> Encoded:
         _require_example(row)
         ids, labels = _read_pair_tokens(row, vocabulary) if row.find("input_ids") else tokenize(row)
         source, target = cut_source(ids), labels[:max_length]
@@ -161,7 +161,7 @@ def tokenize_preferences(
         tokenizer, max_length=max_length, model_length=model_length, template_arguments=template_arguments
     )
 
-    def encode(row: Row) -> Encoded:
+    def encode(row: RowReader) -> Encoded:
         columns, was_cut = encoder.encode(row)
         return [columns], was_cut
 
@@ -185,7 +185,7 @@ class PreferenceEncoder:
 
     def encode(self, row: Any) -> tuple[Example, bool]:
         """The row's four columns, and whether a side was cut. Raises BadRow for a row that can't be used."""
-        row = row if isinstance(row, Row) else Row(row)
+        row = row if isinstance(row, RowReader) else RowReader(row)
         row.require_switched_on()
         if row.find("margin"):
             raise UsageError(f"It has a `margin`, which the loss would ignore. {way_to_ignore('margin')}")
@@ -203,7 +203,7 @@ class PreferenceEncoder:
             raise UnwantedRow(f"the two sides are the same within the first {limit} tokens (--max-length)")
         return columns, self._limits.cuts(chosen, rejected)
 
-    def _encode_sides(self, row: Row) -> list[Labelled]:
+    def _encode_sides(self, row: RowReader) -> list[Labelled]:
         sides = [example for side in read_preference(row) for example in self._encoder.encode(side, row)]
         if len(sides) > 2:
             raise BadRow("a side has several replies, and the chat template can't show them all whole at once")
@@ -220,7 +220,7 @@ def _has_target(example: Example) -> bool:
     return example["labels"].count(IGNORE) < len(example["labels"])
 
 
-def _require_example(row: Row) -> None:
+def _require_example(row: RowReader) -> None:
     """Refuse a row that is not simply an example to imitate."""
     refuse_preference(row)
     row.require_approval()
@@ -248,12 +248,7 @@ def show_row(row: Mapping[str, Any], tokenizer: Any) -> str:
 # Rows that already have `input_ids` are brought to the columns that tokenised text has.
 
 
-def _read_tokens(row: Row, vocabulary: int) -> dict[str, list[int]]:
-    """A decoder's `input_ids` without padding, `labels` with the masks applied, and `position_ids`."""
-    return _labelled(_pop(row, *PER_TOKEN, "seq_lengths"), vocabulary)
-
-
-def _read_pair_tokens(row: Row, vocabulary: int) -> tuple[list[int], list[int]]:
+def _read_pair_tokens(row: RowReader, vocabulary: int) -> tuple[list[int], list[int]]:
     """An encoder-decoder's `input_ids` and `labels`, without padding."""
     if (labels := _pop(row, "labels").get("labels")) is None:
         raise UsageError("It has `input_ids` and no `labels`. An encoder-decoder needs the target's tokens too.")
@@ -263,7 +258,7 @@ def _read_pair_tokens(row: Row, vocabulary: int) -> tuple[list[int], list[int]]:
     return _labelled(_pop(row, *UNLABELLED), vocabulary)["input_ids"], labels[: targets[-1] + 1].tolist()
 
 
-def _read_preference_tokens(row: Row, vocabulary: int) -> list[tuple[list[int], list[int]]]:
+def _read_preference_tokens(row: RowReader, vocabulary: int) -> list[Labelled]:
     """Each side's ids and labels. A side with no labels or mask is the reply to `prompt_input_ids`."""
     prompt, sides = _pop(row, *UNLABELLED, prefix="prompt_"), []
     for side in SIDES:
@@ -280,7 +275,7 @@ def _read_preference_tokens(row: Row, vocabulary: int) -> list[tuple[list[int], 
     return sides
 
 
-def _pop(row: Row, *names: str, prefix: str = "") -> Columns:
+def _pop(row: RowReader, *names: str, prefix: str = "") -> Columns:
     return {name: _integers(row.pop(prefix + name), prefix + name) for name in names if row.find(prefix + name)}
 
 
@@ -296,6 +291,7 @@ def _integers(value: Any, name: str) -> np.ndarray:
 
 
 def _labelled(given: Columns, vocabulary: int) -> dict[str, list[int]]:
+    """`input_ids` without padding, `labels` with the masks applied, and `position_ids`."""
     columns = without_padding(given)
     ids, labels = columns["input_ids"], columns.get("labels", columns["input_ids"]).copy()
     if not len(ids):
@@ -324,10 +320,10 @@ def _may_be_packed(rows: Any) -> bool:
     names = getattr(rows, "column_names", None)
     if names is not None and "input_ids" not in map(fold, names):
         return False
-    return any(_row_may_be_packed(Row(values)) for values in iter_rows(rows) if isinstance(values, Mapping))
+    return any(_row_may_be_packed(RowReader(values)) for values in iter_rows(rows) if isinstance(values, Mapping))
 
 
-def _row_may_be_packed(row: Row) -> bool:
+def _row_may_be_packed(row: RowReader) -> bool:
     if not row.find("input_ids"):
         return False
     try:

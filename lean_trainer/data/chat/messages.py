@@ -14,7 +14,7 @@ from lean_trainer.data.rows import (
     REASONING_KEYS,
     ROLE_KEYS,
     BadRow,
-    Row,
+    RowReader,
     check_size,
     check_turns,
     columns_of,
@@ -72,7 +72,7 @@ def is_turns(value: Any) -> bool:
     return isinstance(value, list) and not (value and all(_is_part(item) for item in value))
 
 
-def read_messages(row: Row, turns: Any) -> list[Message]:
+def read_messages(row: RowReader, turns: Any) -> list[Message]:
     turns = parse_json(turns, "the messages")
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise BadRow("the messages are not a list of objects")
@@ -86,7 +86,7 @@ def read_messages(row: Row, turns: Any) -> list[Message]:
     return messages
 
 
-def _read_turn(row: Row, turn: dict[str, Any]) -> Message:
+def _read_turn(row: RowReader, turn: dict[str, Any]) -> Message:
     """Keys that aren't read here stay on the message, for the template."""
     if len(turn) == 2 and turn.get("role") in ("user", "assistant") and isinstance(turn.get("content"), str):
         return {"role": turn["role"], "content": turn["content"]}  # most turns, in a fraction of the time
@@ -115,7 +115,7 @@ def _read_turn(row: Row, turn: dict[str, Any]) -> Message:
     return message if isinstance(content, str) else with_text_content(message, row)
 
 
-def with_text_content(message: Message, row: Row | None = None) -> Message:
+def with_text_content(message: Message, row: RowReader | None = None) -> Message:
     """The message with text for its content. An assistant's reasoning and calls move from its parts to their keys."""
     content = message.get("content")
     if message.get("role") != "assistant" or not _are_parts(content):
@@ -129,7 +129,7 @@ def with_text_content(message: Message, row: Row | None = None) -> Message:
     return message
 
 
-def as_text(value: Any, row: Row | None = None) -> str:
+def as_text(value: Any, row: RowReader | None = None) -> str:
     """Text, a number, or a list of content parts. `row` collects the parts' unused keys."""
     if value is None or isinstance(value, str):
         return value or ""
@@ -143,7 +143,7 @@ def as_text(value: Any, row: Row | None = None) -> str:
     return "".join(text for _, text in parts)
 
 
-def _read_part(given: dict[str, Any], row: Row | None) -> tuple[str, Any]:
+def _read_part(given: dict[str, Any], row: RowReader | None) -> tuple[str, Any]:
     """What the part holds, and its value."""
     part = _fields(given)
     name = part.pop("type", "text")
@@ -182,7 +182,7 @@ def with_inline_reasoning(message: Message) -> str:
     return content if "</think>" in content or not reasoning else f"<think>\n{reasoning}\n</think>\n\n{content}"
 
 
-def _read_call(call: Any, row: Row | None) -> dict[str, Any]:
+def _read_call(call: Any, row: RowReader | None) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")

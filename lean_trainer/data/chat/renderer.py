@@ -35,10 +35,10 @@ def encode_prompt(
     return renderer_of(tokenizer).encode_prompt(prompt, tools, template_arguments)[0]
 
 
-def encode_chat(tokenizer: Any, messages: list[Message], *, as_prompt: bool = False) -> list[int]:
+def encode_chat(tokenizer: Any, messages: list[Message]) -> list[int]:
     """A whole chat's ids, as a reward model reads them."""
     renderer = renderer_of(tokenizer)
-    return renderer.chat_ids(renderer.read_prompt(messages), as_prompt=as_prompt)
+    return renderer.chat_ids(renderer.read_prompt(messages), as_prompt=False)
 
 
 def renderer_of(tokenizer: Any) -> "Renderer":

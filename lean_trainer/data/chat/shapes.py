@@ -1,6 +1,7 @@
 """The row shapes in common use, each read as a chat, a plain text, or two of either for a preference pair."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from lean_trainer.data.chat.messages import (
@@ -23,7 +24,7 @@ from lean_trainer.data.rows import (
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
     BadRow,
-    Row,
+    RowReader,
     check_turns,
     fold,
     is_blank,
@@ -40,7 +41,7 @@ class Text(NamedTuple):
     reply: str
 
 
-def read_shape(row: Row, *, needs_reply: bool) -> Chat | Text:
+def read_shape(row: RowReader, *, needs_reply: bool) -> Chat | Text:
     prompt = row.find(*PROMPT_COLUMNS)
     if row.find(*CHAT_COLUMNS) and not (prompt and row.find("completion")):
         messages = read_messages(row, row.take(*CHAT_COLUMNS))
@@ -67,7 +68,7 @@ def read_shape(row: Row, *, needs_reply: bool) -> Chat | Text:
     )
 
 
-def _make_chat(row: Row, messages: list[Message], *, is_pair: bool) -> Chat:
+def _make_chat(row: RowReader, messages: list[Message], *, is_pair: bool) -> Chat:
     """The messages, with the row's system text, tools and template arguments."""
     check_turns(len(messages))
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
@@ -89,7 +90,7 @@ def _make_chat(row: Row, messages: list[Message], *, is_pair: bool) -> Chat:
     return Chat(messages, tools or None, is_pair, arguments)
 
 
-def _read_prompt(row: Row) -> list[Message]:
+def _read_prompt(row: RowReader) -> list[Message]:
     """The turns before a row's reply: Alpaca's history, then the prompt."""
     messages = _read_history(row) if row.find("history") else []
     column, prompt = row.find(*PROMPT_COLUMNS), turns_in_text(row.take(*PROMPT_COLUMNS))
@@ -103,7 +104,7 @@ def _read_prompt(row: Row) -> list[Message]:
     return [*messages, {"role": "user", "content": _with_details(row, text, is_instruction=column == "instruction")}]
 
 
-def _with_details(row: Row, text: str, *, is_instruction: bool) -> str:
+def _with_details(row: RowReader, text: str, *, is_instruction: bool) -> str:
     """A prompt's text, with the other columns that it is about."""
     if is_instruction:  # they come after an instruction, as in Alpaca
         questions = _texts(row, ("question", "query", "problem"), unless_in=text)
@@ -113,7 +114,7 @@ def _with_details(row: Row, text: str, *, is_instruction: bool) -> str:
     return "\n\n".join([*_texts(row, PASSAGE_COLUMNS, unless_in=text), text]) if row.find(*PASSAGE_COLUMNS) else text
 
 
-def _texts(row: Row, names: tuple[str, ...], *, unless_in: str = "") -> list[str]:
+def _texts(row: RowReader, names: tuple[str, ...], *, unless_in: str = "") -> list[str]:
     """The columns' texts, without those that are blank, or that the prompt holds already."""
     texts = []
     for value in [row.take(name) for name in names if name in row.columns]:
@@ -123,7 +124,14 @@ def _texts(row: Row, names: tuple[str, ...], *, unless_in: str = "") -> list[str
             texts.append(json.dumps(value, ensure_ascii=False, default=str))
         else:
             texts.append(as_text(value, row))
-    return [text for text in texts if text.strip() not in unless_in]
+    return [text for text in texts if text.strip() and not _holds(unless_in, text.strip())]
+
+
+def _holds(prompt: str, text: str) -> bool:
+    """A short text, such as "a", may be inside a word by chance, so it counts only where it stands alone."""
+    if text not in prompt:
+        return False
+    return len(text) > 20 or bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt, re.ASCII))
 
 
 def _is_one_turn(prompt: Any) -> bool:
@@ -131,14 +139,14 @@ def _is_one_turn(prompt: Any) -> bool:
     return not is_turns(turns) or len(turns) == 1
 
 
-def _read_history(row: Row) -> list[Message]:
+def _read_history(row: RowReader) -> list[Message]:
     history = parse_json(row.take("history") or [], "the history")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise BadRow("the history is not a list of [prompt, reply] pairs")
     return read_messages(row, [{"human": asked or "", "assistant": answered} for asked, answered in history])
 
 
-def _read_reply(row: Row, reply: Any) -> list[Message]:
+def _read_reply(row: RowReader, reply: Any) -> list[Message]:
     """A reply given as text, as content parts, as one turn or as several."""
     turns = [reply] if isinstance(reply, dict) else turns_in_text(reply)
     if is_turns(turns):
@@ -152,7 +160,7 @@ def _with_reply(prompt: list[Message], reply: list[Message]) -> list[Message]:
     return context + (reply[len(prompt) :] if reply[: len(prompt)] == prompt else reply)
 
 
-def read_preference(row: Row) -> list[Chat] | list[Text]:
+def read_preference(row: RowReader) -> list[Chat] | list[Text]:
     """The chosen side and the rejected one."""
     sides = _read_sides(row)
     if _are_transcripts(row, sides):
@@ -176,7 +184,7 @@ def read_preference(row: Row) -> list[Chat] | list[Text]:
     return [_make_chat(row, _with_reply(chat[:shared], chat), is_pair=is_pair) for chat in chats]
 
 
-def _read_sides(row: Row) -> list[Any]:
+def _read_sides(row: RowReader) -> list[Any]:
     sides = [turns_in_text(row.take(*names)) for names in SIDES.values()]
     if all(map(is_blank, sides)):
         raise BadRow(
@@ -190,7 +198,7 @@ def _read_sides(row: Row) -> list[Any]:
     return sides
 
 
-def _are_transcripts(row: Row, sides: list[Any]) -> bool:
+def _are_transcripts(row: RowReader, sides: list[Any]) -> bool:
     """Whether the sides are texts that hold their own prompt, with or without a copy of it beside them."""
     if row.find(*CHAT_COLUMNS) or not all(isinstance(side, str) for side in sides):
         return False
@@ -200,7 +208,7 @@ def _are_transcripts(row: Row, sides: list[Any]) -> bool:
     return isinstance(prompt, str) and bool(prompt.strip()) and all(side.startswith(prompt) for side in sides)
 
 
-def _is_whole_chat(row: Row, side: list[Message]) -> bool:
+def _is_whole_chat(row: RowReader, side: list[Message]) -> bool:
     """Whether a side holds its own prompt, so that a text prompt or `messages` beside it is only a copy."""
     column = row.find(*PROMPT_COLUMNS)
     return side[0]["role"] != "assistant" and not (column and is_turns(turns_in_text(row.columns[column])))
@@ -218,7 +226,7 @@ def _end_of_shared_prompt(chosen: str, rejected: str) -> int:
     return end
 
 
-def refuse_preference(row: Row) -> None:
+def refuse_preference(row: RowReader) -> None:
     """Supervised learning has no use for a rejected side. Says how to train on the chosen one."""
     if (column := row.find(*SIDES["chosen"])) is None:
         return

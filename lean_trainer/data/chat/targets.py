@@ -9,7 +9,7 @@ from lean_trainer.data.chat.messages import PLAIN_KEYS, Chat, Message, reasoning
 from lean_trainer.data.chat.renderer import Offsets, Renderer, end_token, text_ending, with_opening
 from lean_trainer.data.chat.replies import ReplyFinder, Span
 from lean_trainer.data.chat.shapes import Text
-from lean_trainer.data.rows import REASONING_KEYS, BadRow, Row
+from lean_trainer.data.rows import REASONING_KEYS, BadRow, RowReader
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import IGNORE
 
@@ -32,7 +32,7 @@ class TargetEncoder:
             special = tuple(token.content for token in added.values() if token.special)
             self._finder = ReplyFinder(self._template, tuple(token.content for token in added.values()), special)
 
-    def encode(self, chat: Chat | Text, row: Row) -> list[Labelled]:
+    def encode(self, chat: Chat | Text, row: RowReader) -> list[Labelled]:
         """One example, or several if no one rendering shows every reply whole. `row` collects the summary's notes."""
         if isinstance(chat, Text):
             return [self._encode_text(*chat)]
@@ -70,7 +70,7 @@ class TargetEncoder:
         ids = with_opening(self._renderer.opening, self._renderer.ids(text))
         return ids, [IGNORE, *ids[1:]]
 
-    def _render_replies(self, chat: Chat, turns: list[int], row: Row) -> list[tuple[str, list[Span]]]:
+    def _render_replies(self, chat: Chat, turns: list[int], row: RowReader) -> list[tuple[str, list[Span]]]:
         """Texts in which each of the `turns` is a target once, as the model would be asked for it.
 
         A template may drop the reasoning of earlier replies. Such a reply is learned from the chat that ends with it.
@@ -97,7 +97,7 @@ class TargetEncoder:
             row.notes.add("the chat template rewrites earlier turns, so replies are learned in rows of their own")
         return examples[::-1]
 
-    def _is_whole(self, chat: Chat, turn: int, reply: str, row: Row) -> bool:
+    def _is_whole(self, chat: Chat, turn: int, reply: str, row: RowReader) -> bool:
         """Whether the rendered `reply` has the turn's reasoning, and as much of its text as the template ever shows."""
         message = chat.messages[turn]
         if reasoning_of(message) not in reply:
@@ -111,7 +111,7 @@ class TargetEncoder:
             row.notes.add(_changed("assistant"))
         return True
 
-    def _after_own_prompt(self, chat: Chat, text: str, span: Span, row: Row) -> tuple[str, list[Span]]:
+    def _after_own_prompt(self, chat: Chat, text: str, span: Span, row: RowReader) -> tuple[str, list[Span]]:
         """The last reply of `text`, put after the prompt that asks for it, with any reasoning that it lost."""
         *context, message = chat.messages
         prompt, reply = self._renderer.prompt_text(replace(chat, messages=context)), text[span.start :]
@@ -120,7 +120,7 @@ class TargetEncoder:
         shift = len(prompt + reply) - len(text)
         return prompt + reply, [Span(len(prompt), span.end + shift, span.stop + shift)]
 
-    def _reasoning_between(self, prompt: str, message: Message, reply: str, row: Row) -> str:
+    def _reasoning_between(self, prompt: str, message: Message, reply: str, row: RowReader) -> str:
         if prompt.rstrip().endswith("</think>"):
             row.notes.add("thinking is off in the chat template, so a reply is learned without its reasoning")
             return ""
@@ -130,7 +130,7 @@ class TargetEncoder:
         reasoning, closing, answer = _after_opened_reasoning(prompt, message).rpartition("</think>")
         return reasoning + closing + ("" if reply[:1].isspace() else answer.removesuffix(answer.lstrip()))
 
-    def _encode_pair(self, chat: Chat, row: Row) -> Labelled:
+    def _encode_pair(self, chat: Chat, row: RowReader) -> Labelled:
         """A prompt that isn't put through the template: it already has been, or there is none."""
         *context, message = chat.messages
         if message.get("tool_calls") or (chat.tools and not self._template.exists):
@@ -152,7 +152,7 @@ class TargetEncoder:
         text = prompt + reply
         return self._label(text, [Span(len(prompt), len(text), len(text))], self._renderer.opening)
 
-    def _without_unused(self, chat: Chat, row: Row) -> Chat:
+    def _without_unused(self, chat: Chat, row: RowReader) -> Chat:
         """Names what the template doesn't read, and takes out such arguments, which transformers might act on."""
         keys = {key for message in chat.messages for key in message} - {*PLAIN_KEYS, *REASONING_KEYS, "tool_calls"}
         row.unused_inside |= {f"{key} (in a turn)" for key in keys if not self._template.mentions(key)}
@@ -198,7 +198,7 @@ class TargetEncoder:
         return first + 1 if last > first else None
 
 
-def note_inner_eos(row: Row, eos_text: str | None, *texts: str) -> None:
+def note_inner_eos(row: RowReader, eos_text: str | None, *texts: str) -> None:
     """With no template, nothing separates a text from its markup, so control tokens in it count."""
     if eos_text and any(eos_text in text.strip().removeprefix(eos_text).removesuffix(eos_text) for text in texts):
         row.notes.add(f"a text has {eos_text} inside it, which is read as the end-of-text token")

@@ -1,10 +1,9 @@
 """A tokenizer's chat template: choosing it, rendering with it, and what a few trial renderings show about it."""
 
-import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -116,6 +115,7 @@ class ChatTemplate:
         return missing
 
     def check_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Jinja ignores an argument that the template doesn't use, so a misspelt name would do nothing."""
         for name in arguments:
             if not self.takes(name):
                 known = sorted(self.variables - NOT_ARGUMENTS - self._tokenizer.special_tokens_map.keys())
@@ -219,16 +219,6 @@ def read_template_arguments(words: Sequence[str]) -> dict[str, Any]:
     return arguments
 
 
-def require_used(tokenizer: Any, names: Iterable[str]) -> None:
-    """Jinja ignores an argument that the template doesn't use, so a misspelt name would do nothing."""
-    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-    for name in names:
-        if name in reserved:
-            raise UsageError(f"--template-arguments can't set {name}, which comes from the rows or from the trainer.")
-        if name not in ChatTemplate(tokenizer).variables:
-            raise UsageError(f"--template-arguments sets {name}, which the model's chat template doesn't use.")
-
-
 def _read_template(path: Path) -> Any:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -241,3 +231,6 @@ def _read_template(path: Path) -> Any:
         return None
     except (OSError, ValueError) as error:
         raise UsageError(f"--chat-template: can't read {path}: {error}") from None
+
+
+require_used = ChatTemplate  # MOVED

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from lean_trainer.data.files.rows import cleaned, hash_rows, padded_columns
+from lean_trainer.data.dataset import Row, cleaned, hash_rows, padded_columns
 from lean_trainer.data.rows import MAX_ROW_CHARACTERS
 from lean_trainer.errors import UsageError, printable
 
@@ -25,7 +25,7 @@ MAX_COLUMNS = 500
 MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # a character takes up to 4 bytes
 PLAIN_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
-Tables = tuple[pa.Schema, Iterable[pa.Table]]
+Tables = Iterator[pa.Table]  # an empty one that carries the schema, then the rows
 
 
 class ExactJson(datasets.Json):
@@ -36,6 +36,13 @@ class ExactJson(datasets.Json):
 
     def decode_example(self, value: str | None, token_per_repo_id: Any = None) -> Any:
         return None if value is None else json.loads(value)
+
+
+class CompactJson(ExactJson):
+    """The bytes that the stock feature writes, for a column whose hash checkpoints hold."""
+
+    def encode_example(self, value: Any) -> str:
+        return json.dumps(value, separators=(",", ":"), default=str).replace("/", "\\/")
 
 
 def use_exact_json(feature: Any) -> Any:
@@ -49,38 +56,29 @@ def use_exact_json(feature: Any) -> Any:
 
 
 def cached_rows(
-    key: Any,
-    make_rows: Callable[[], Iterable[dict[str, Any]]],
-    *,
-    features: Any = None,
-    make_note: Callable[[], Any] = lambda: None,
-    title: str = "the data",
-    retype: Callable[[Any], Any] = lambda features: features,
-) -> tuple[datasets.Dataset, Any]:
-    """The rows stored under `key`, and a JSON note that is made after them.
+    key: Any, make_rows: Callable[[], Iterable[Row]], *, title: str = "the data", **types: Any
+) -> datasets.Dataset:
+    """The rows stored under `key`. `title` names them in errors.
 
-    Without `features`, the rows are made twice: first to find their types, which `retype` may change, then to
-    write them. `title` names them in errors.
+    They are made twice: to find the types of the columns that `types` doesn't name, then to write them.
     """
-
-    def make_tables() -> Tables:
-        types = features or retype(_features_of(make_rows(), title))
-        return types.arrow_schema, _tables(make_rows(), types)
-
-    return cached_tables(key, make_tables, make_note=make_note)
+    return cached_tables(key, lambda: to_tables(make_rows(), _types_of(make_rows(), title) | types))[0]
 
 
 def cached_tables(
     key: Any, make_tables: Callable[[], Tables], *, make_note: Callable[[], Any] = lambda: None
 ) -> tuple[datasets.Dataset, Any]:
-    """The same for Arrow tables. One process writes while the others wait, and a damaged entry is written again."""
+    """The tables stored under `key`, and a JSON note that is made after them.
+
+    One process writes while the others wait, and a damaged entry is written again.
+    """
     path = cache_folder() / f"{hash_rows([_code_version(), key])}.arrow"
     entry = _read_entry(path)  # without the lock, which can't be taken in a read-only folder
     if entry is None:
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock"), mode=0o600):
-                entry = _read_entry(path) or _write_entry(path, make_tables, make_note)
+                entry = _read_entry(path) or _write_entry(path, make_tables(), make_note)
         except OSError as error:
             if error.errno not in CANNOT_WRITE:
                 raise
@@ -113,12 +111,11 @@ def _read_entry(path: Path) -> dict[str, str] | None:
         return None
 
 
-def _write_entry(path: Path, make_tables: Callable[[], Tables], make_note: Callable[[], Any]) -> dict[str, str]:
+def _write_entry(path: Path, tables: Tables, make_note: Callable[[], Any]) -> dict[str, str]:
     partial = path.with_suffix(".partial")
     try:
-        schema, tables = make_tables()
         partial.touch(mode=0o600)
-        with partial.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        with partial.open("wb") as file, pa.ipc.new_stream(file, next(tables).schema) as writer:
             for table in tables:
                 writer.write_table(table)
         partial.replace(path)  # never write in place: another run may have the old file mapped
@@ -136,8 +133,9 @@ def _checksum(path: Path, note: str) -> str:
         return hashlib.file_digest(file, lambda: hashlib.sha256(note.encode())).hexdigest()
 
 
-def _tables(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[pa.Table]:
-    schema, rest = features.arrow_schema, iter(rows)
+def to_tables(rows: Iterable[Row], features: dict[str, Any]) -> Tables:
+    schema, rest = datasets.Features(features).arrow_schema, iter(rows)
+    yield pa.Table.from_batches([], schema)
     while chunk := list(itertools.islice(rest, 1000)):
         columns = {name: [row.get(name) for row in chunk] for name in features}
         for name, feature in features.items():
@@ -146,7 +144,7 @@ def _tables(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[pa.Table]
         yield pa.table(columns, schema=schema)
 
 
-def _features_of(rows: Iterable[dict[str, Any]], title: str) -> Any:
+def _types_of(rows: Iterable[Row], title: str) -> dict[str, Any]:
     """Nested and mixed columns are kept as JSON, since Arrow would pad or convert their values to one type."""
     found: dict[str, set[str | None]] = defaultdict(set)
     for number, row in enumerate(rows):
@@ -161,7 +159,7 @@ def _features_of(rows: Iterable[dict[str, Any]], title: str) -> Any:
                 "Give all rows the same keys, and put those that vary inside one column."
             )
     plain = {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
-    return datasets.Features({name: datasets.Value(plain[name]) if plain.get(name) else ExactJson() for name in found})
+    return {name: datasets.Value(plain[name]) if plain.get(name) else ExactJson() for name in found}
 
 
 @functools.cache
@@ -170,26 +168,19 @@ def _code_version() -> str:
     return hash_rows(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
-def parquet_tables(path: Path) -> Tables:
-    tables = _read_parquet(path)
-    first = next(tables)
-    return first.schema, tables
-
-
 def parquet_features(path: Path) -> Any:
-    return use_exact_json(datasets.Features.from_arrow_schema(parquet_tables(path)[0]))
+    return use_exact_json(datasets.Features.from_arrow_schema(next(parquet_tables(path)).schema))
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_rows(path: Path) -> Iterator[Row]:
     features = parquet_features(path)
     padded = padded_columns(features)
-    for table in _read_parquet(path):
+    for table in parquet_tables(path):
         for row in table.to_pylist():
             yield cleaned(features.decode_example(row), padded)
 
 
-def _read_parquet(path: Path) -> Iterator[pa.Table]:
-    """An empty table that carries the schema, then the rows."""
+def parquet_tables(path: Path) -> Tables:
     try:
         with pq.ParquetFile(path) as file:
             # `datasets` lacks some of Arrow's types, such as dictionaries, and has its own in their place.

@@ -2,17 +2,19 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from lean_trainer.data.dataset import ORIGIN, Row, hash_contents, iter_rows
 from lean_trainer.data.files.parse import CONTINUES
-from lean_trainer.data.files.rows import Row, hash_contents, iter_rows
 from lean_trainer.errors import UsageError
 from lean_trainer.runtime.private import stream_of
 
+Say = Callable[[str], None]
 MAX_REPEATS = 1000
 
 
@@ -39,28 +41,55 @@ def join(tables: Sequence[Any]) -> Any:
     if len(tables) == 1:
         return tables[0]
     if any(table.features != tables[0].features for table in tables):  # Arrow would convert or refuse the values
-        key = ["joined", *map(hash_contents, tables)]
-        return cached_rows(key, lambda: itertools.chain(*map(iter_rows, tables)))[0]
+        return cached_rows(["joined", *map(hash_contents, tables)], lambda: itertools.chain(*map(iter_rows, tables)))
     rows = datasets.concatenate_datasets(list(tables))
     use_exact_json(rows.info.features)
     return rows
 
 
-def rows_per_epoch(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
-    """How many rows each source gives: the fewest that keep the shares and leave no row out."""
+def join_with_origins(parts: Sequence[Part]) -> Any:
+    """The parts as one Dataset, with a column that says where each row is from."""
+    import datasets
+    import pyarrow as pa
+
+    from lean_trainer.data.files.cache import use_exact_json
+
+    table = join([part.rows for part in parts])
+    if len(table) != len(table.data):  # a selection, which `add_column` would copy to a file that all ranks write
+        table = datasets.Dataset(table.with_format("arrow")[:].combine_chunks(), info=table.info)
+    table = table.add_column(ORIGIN, pa.array(f"Row {n} of {part.name}" for part in parts for n in part.numbers))
+    use_exact_json(table.info.features)
+    return table
+
+
+def check_weights(weights: Sequence[float], sources: int) -> None:
+    if weights and len(weights) != sources:
+        raise UsageError(
+            f"--data-weights has {len(weights)} values, and --data has {sources} sources. "
+            "A glob counts as one source if it is in quotes."
+        )
+    if not all(0 < weight < math.inf for weight in weights):
+        raise UsageError(f"--data-weights must be numbers above 0, not {' '.join(map(str, weights))}.")
+
+
+def weighted_order(names: Sequence[str], sizes: Sequence[int], weights: Sequence[float], say: Say) -> np.ndarray:
+    """An epoch's indices into the joined rows: the fewest that keep the shares and leave no row out.
+
+    Sources are interleaved, so that the shares hold without shuffling too.
+    """
+    if 0 in sizes:
+        name = names[sizes.index(0)]
+        raise UsageError(f"Every row of {name} is held out, so it can't have a share of --data-weights.")
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
     if any(scale * weight > MAX_REPEATS * size for size, weight in zip(sizes, weights, strict=True)):
         raise UsageError(
             f"--data-weights would repeat a source more than {MAX_REPEATS:,} times in an epoch. The sources have "
             f"{', '.join(map(str, sizes))} rows: bring the weights closer to those proportions."
         )
-    return [round(scale * weight) for weight in weights]
-
-
-def weighted_order(sizes: Sequence[int], counts: Sequence[int]) -> np.ndarray:
-    """Indices into the joined rows. Sources are interleaved, so that the shares hold without shuffling too."""
+    counts = [round(scale * weight) for weight in weights]
     picks, times, start = [], [], 0
-    for size, count in zip(sizes, counts, strict=True):
+    for name, size, count in zip(names, sizes, counts, strict=True):
+        say(f"Mixed: {name} is {count / sum(counts):.1%} of an epoch: {size:,} rows x {count / size:.3g}")
         passes, extra = divmod(count, size)
         spread = np.arange(extra) * size // max(extra, 1)  # the last, partial pass samples the whole source
         picks.append(start + np.concatenate([np.tile(np.arange(size), passes), spread]))

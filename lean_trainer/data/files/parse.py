@@ -1,27 +1,31 @@
 """Text files as rows. `datasets`' own parsers guess types, and so turn `00000`, `NA` and dates into other values."""
 
+import bz2
 import csv
+import gzip
 import itertools
 import json
+import lzma
 import re
 import sys
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from lean_trainer.data.files.rows import Row
-from lean_trainer.data.rows import CHAT_COLUMNS, MAX_DEPTH, MAX_ROW_CHARACTERS, PROMPT_COLUMNS, REPLY_COLUMNS
+from lean_trainer.data.dataset import Row
+from lean_trainer.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, SHAPE_COLUMNS, broken_unicode
 from lean_trainer.errors import UsageError, printable
 
 TEXT_SUFFIXES = (".txt", ".md")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *TEXT_SUFFIXES)
+DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 CONTINUES = "continues"  # the column that is true where the next row goes on with the same text
 MAX_TITLE_LINES = 20
 MAX_HEADER_CHARACTERS = 100_000  # the search for a header stops at a longer line
 CHUNK_CHARACTERS = 1 << 20
 TOO_LARGE = f"it has more than {MAX_ROW_CHARACTERS:,} characters. Split it into several rows"
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
-KNOWN_COLUMNS = {*CHAT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, "text", "source", "target", "chosen", "rejected"}
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # concatenated files have byte-order marks inside
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -30,25 +34,32 @@ class _RefusedRow(Exception):
     """The row being read is past a limit. The arguments are its line and the reason."""
 
 
+def format_of(path: str | Path) -> str:
+    """The suffix that names a file's format, which in a compressed text file is the one before the last."""
+    path = Path(str(path).lower())
+    inner = Path(path.stem).suffix
+    return inner if path.suffix in DECOMPRESSORS and inner in SUFFIXES else path.suffix
+
+
 def parse_file(path: Path, *, columns: Collection[str], piece_bytes: int | None) -> Iterator[Row]:
     """`columns` are names that the caller expects, which help to find a table's header below a title.
 
     Plain text comes in pieces of at most `piece_bytes`, or line by line if that is None.
     """
-    suffix, count = path.suffix.lower(), 0
+    suffix, open_file, count = format_of(path), DECOMPRESSORS.get(path.suffix.lower(), open), 0
     try:
-        with path.open(encoding="utf-8-sig", newline=None if suffix in TEXT_SUFFIXES else "") as file:
+        with open_file(path, "rt", encoding="utf-8-sig", newline=None if suffix in TEXT_SUFFIXES else "") as file:
             if suffix in TEXT_SUFFIXES:
                 rows = _text_pieces(file, piece_bytes) if piece_bytes else _text_lines(file)
             elif suffix in (".csv", ".tsv"):
-                rows = _table_rows(file, KNOWN_COLUMNS | {name.lower() for name in columns})
+                rows = _table_rows(_records(file, suffix, SHAPE_COLUMNS | {name.lower() for name in columns}))
             else:
                 rows = _json_rows(file)
             for row in rows:
                 yield row
                 count += 1
-    except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UsageError(printable(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.")) from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
     except _RefusedRow as error:
@@ -108,16 +119,8 @@ def _json_problem(row: Any, source: str) -> str | None:
         return TOO_LARGE
     if source.count("[") + source.count("{") > MAX_DEPTH and _depth(row) > MAX_DEPTH:
         return TOO_DEEP
-    if SURROGATE_ESCAPE.search(source):
-        return _lone_surrogate(json.dumps(row, ensure_ascii=False))
-    return None
-
-
-def _lone_surrogate(text: str) -> str | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return f"it holds half of a Unicode character, at the end of {text[max(error.start - 30, 0) : error.end]!a}"
+    if SURROGATE_ESCAPE.search(source) and (near := broken_unicode(json.dumps(row, ensure_ascii=False))):
+        return f"it holds half of a Unicode character, at the end of {near}"
     return None
 
 
@@ -129,8 +132,7 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def _table_rows(file: TextIO, known: Collection[str]) -> Iterator[Row]:
-    records = _records(file, known)
+def _table_rows(records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
     line, header = next(records, (0, []))
     header = [name.strip() for name in header]
     named = [name for name in header if name]
@@ -148,11 +150,11 @@ def _table_rows(file: TextIO, known: Collection[str]) -> Iterator[Row]:
             yield {name: cell.replace("\r\n", "\n") for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _records(file: TextIO, known: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+def _records(file: TextIO, suffix: str, known: Collection[str]) -> Iterator[tuple[int, list[str]]]:
     """The header and the later records that aren't blank, each with the line that it starts on."""
     csv.field_size_limit(2**31 - 1)
     # Spreadsheets choose the separator by locale. If the header has only one column, the file's name decides.
-    separators = "\t,;|" if file.name.lower().endswith(".tsv") else ",;\t|"
+    separators = "\t,;|" if suffix == ".tsv" else ",;\t|"
     lines = _lines(file)
     head: list[tuple[int, str]] = []
     for number, text in itertools.dropwhile(lambda line: not line[1].strip(), lines):

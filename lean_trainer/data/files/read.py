@@ -5,15 +5,15 @@ import glob
 import hashlib
 import itertools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lean_trainer.data.dataset import Row, cleaned, hash_contents, is_arrow, iter_rows, map_stream, padded_columns
 from lean_trainer.data.files import parse
 from lean_trainer.data.files.mix import Part, join, mix_streams
-from lean_trainer.data.files.rows import Row, cleaned, hash_contents, is_arrow, iter_rows, map_stream, padded_columns
 from lean_trainer.data.rows import fold
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.runtime.private import stream_of
@@ -41,8 +41,8 @@ def read_rows(
     "prompt=query". A text file is one document, unless `by_line`. Returns a Dataset, or an IterableDataset if
     streaming.
     """
-    piece_bytes = None if by_line else STREAMED_PIECE_BYTES if streaming else PIECE_BYTES
-    parts = open_parts(source, split=split, columns=columns, streaming=streaming, piece_bytes=piece_bytes)
+    size = STREAMED_PIECE_BYTES if streaming else PIECE_BYTES
+    parts = open_parts(source, split=split, columns=columns, streaming=streaming, piece_bytes=None if by_line else size)
     if len(parts) == 1:
         return parts[0].rows
     return mix_streams(parts) if streaming else join([part.rows for part in parts])
@@ -64,7 +64,7 @@ def open_parts(
     read = partial(parse.parse_file, columns=[pair.theirs for pair in pairs], piece_bytes=piece_bytes)
     parts, first_rows, unused = [], [], list(pairs)
     for name, source in _expand(sources):
-        rows, padded = _open(name, split, read, streaming)
+        rows = _open(name, split, read, streaming)
         head = list(itertools.islice(rows, 1))
         if not any(head):
             raise UsageError(f"{printable(name)} has no rows.")
@@ -72,7 +72,7 @@ def open_parts(
             found = _pairs_found(pairs, list(itertools.islice(rows, ROWS_SEARCHED_FOR_COLUMNS)))
         unused = [pair for pair in unused if pair not in found]
         first_rows += head
-        parts.append(Part(printable(name), _rename(rows, found, padded), source))
+        parts.append(Part(printable(name), _rename(rows, found, name), source))
     if unused and require_columns:
         raise _no_such_column(unused[0], first_rows)
     return parts
@@ -87,7 +87,7 @@ def _expand(sources: str | Sequence[str]) -> list[tuple[str, int]]:
     for index, source in enumerate(map(os.path.expanduser, sources)):
         names = [source]
         # A Hub id may have brackets too, as in name::train[:100].
-        is_glob = "*" in source or "?" in source or ("[" in source and Path(source).suffix.lower() in SUFFIXES)
+        is_glob = "*" in source or "?" in source or ("[" in source and parse.format_of(source) in SUFFIXES)
         if is_glob and not os.path.exists(source):
             names = sorted(filter(os.path.isfile, glob.glob(source, recursive=True)))
             if not names:
@@ -99,39 +99,30 @@ def _expand(sources: str | Sequence[str]) -> list[tuple[str, int]]:
     return list(found.values())
 
 
-def _open(name: str, split: str, read: Parse, streaming: bool) -> tuple[Any, frozenset[str]]:
-    """The rows, and their `padded_columns`."""
-    from lean_trainer.data.files.cache import parquet_features
-
-    path = Path(name)
+def _open(name: str, split: str, read: Parse, streaming: bool) -> Any:
     if os.path.isfile(name):
-        rows = _open_file(path, read, streaming)
-        # A stream of our own has no types, so ask the file for them.
-        return rows, padded_columns(parquet_features(path) if path.suffix.lower() == ".parquet" else rows)
-    if path.suffix.lower() in SUFFIXES and not os.path.isdir(name):
+        return _open_file(Path(name), read, streaming)
+    if parse.format_of(name) in SUFFIXES and not os.path.isdir(name):
         raise UsageError(f"There is no file {name}.")
-    rows = _open_dataset(name, split, read, streaming)
-    return rows, padded_columns(rows)
+    return _open_dataset(name, split, read, streaming)
 
 
 def _open_file(path: Path, read: Parse, streaming: bool) -> Any:
     from lean_trainer.data.files.cache import cached_rows, cached_tables, parquet_rows, parquet_tables
 
-    suffix = path.suffix.lower()
+    suffix = parse.format_of(path)
     if suffix not in SUFFIXES:
         raise UsageError(printable(f"Can't tell the format of {path}. Save it as one of {', '.join(SUFFIXES)}."))
     if not os.access(path, os.R_OK):
         raise UsageError(printable(f"No permission to read {path}."))
     make_rows = partial(parquet_rows if suffix == ".parquet" else read, path.absolute() if streaming else path)
-    if next(make_rows(), None) is None:
-        raise UsageError(printable(f"{path} has no rows."))
     if streaming:
         return _with_checksums(stream_of(make_rows), [str(path)])
     with path.open("rb") as file:
         key = ["file", suffix, read.keywords, hashlib.file_digest(file, "sha256").hexdigest()]
     if suffix == ".parquet":
         return cached_tables(key, partial(parquet_tables, path))[0]
-    return cached_rows(key, make_rows, title=printable(str(path)))[0]
+    return cached_rows(key, make_rows, title=printable(str(path)))
 
 
 def _open_dataset(source: str, split: str, read: Parse, streaming: bool) -> Any:
@@ -173,7 +164,7 @@ def _are_ours_to_parse(settings: Any) -> bool:
 
     general = {field.name for field in dataclasses.fields(datasets.BuilderConfig)} | {"features"}
     options = [field for field in dataclasses.fields(settings) if field.name not in general]
-    suffixes = {Path(file).suffix.lower() for files in settings.data_files.values() for file in files}
+    suffixes = {parse.format_of(file) for files in settings.data_files.values() for file in files}
     return suffixes <= set(parse.SUFFIXES) and all(getattr(settings, each.name) == each.default for each in options)
 
 
@@ -261,12 +252,14 @@ def _no_such_column(pair: Pair, rows: Sequence[Mapping[str, Any]]) -> UsageError
     return UsageError(printable(f"{pair}: there is no column {pair.theirs!r}. The data has: {', '.join(names):.300}."))
 
 
-def _rename(rows: Any, pairs: Sequence[Pair], padded: Collection[str]) -> Any:
+def _rename(rows: Any, pairs: Sequence[Pair], source: str) -> Any:
     """A Dataset or an IterableDataset, with its columns under our names. A column that a path leads into is kept."""
-    from lean_trainer.data.files.cache import cached_rows
+    from lean_trainer.data.files.cache import cached_rows, parquet_features
 
     if not pairs:
         return rows
+    is_parquet = os.path.isfile(source) and parse.format_of(source) == ".parquet"
+    padded = padded_columns(parquet_features(Path(source)) if is_parquet else rows)  # our own streams have no types
     names = {pair.theirs: pair.ours for pair in pairs}
     # The new rows have no Arrow types to tell which values are padded, so those are cleaned as they are moved.
     moved = {fold(ours) for theirs, ours in names.items() if fold(theirs.partition(".")[0]) in padded}
@@ -281,5 +274,4 @@ def _rename(rows: Any, pairs: Sequence[Pair], padded: Collection[str]) -> Any:
     if names.keys() <= set(rows.column_names):  # nothing is nested, so no row has to be copied
         replaced = [ours for ours in names.values() if ours in rows.column_names and ours not in names]
         return rows.remove_columns(replaced).rename_columns(names)
-    key = ["columns", list(names.items()), hash_contents(rows)]
-    return cached_rows(key, lambda: map(renamed, iter_rows(rows)))[0]
+    return cached_rows(["columns", list(names.items()), hash_contents(rows)], lambda: map(renamed, iter_rows(rows)))

@@ -1,27 +1,37 @@
-"""`load_splits`: how every recipe gets its training and held-out rows."""
+"""`load_splits`: how every recipe gets its training and held-out rows.
 
+Held-out rows are spread over each source, and nothing is left in training that gives their answers away.
+"""
+
+import hashlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lean_trainer.data.files.holdout import at_most, hold_out, question_keys, sample_texts, text_of
-from lean_trainer.data.files.mix import Part, checksums, join, mix_streams, rows_per_epoch, weighted_order
+from lean_trainer.data.dataset import ORIGIN, Row, hash_rows, iter_rows, numbered, rows_at
+from lean_trainer.data.files import mix
+from lean_trainer.data.files.mix import Part, Say
 from lean_trainer.data.files.parse import CONTINUES
 from lean_trainer.data.files.read import PIECE_BYTES, STREAMED_PIECE_BYTES, open_parts
-from lean_trainer.data.files.rows import ORIGIN, Row, hash_rows, iter_rows, numbered
+from lean_trainer.data.rows import fold
 from lean_trainer.errors import UsageError, printable
+from lean_trainer.models.structure import IGNORE
 
 Sources = str | Sequence[str]
-Say = Callable[[str], None]
 HELD_OUT_ROWS = 64
 MOST_LEFT_OUT = 0.05
 SHARED_BY_DESIGN = 0.9  # if more rows than this have a held-out prompt, the task has a few prompts with many replies
 ADDED_TOKENS = 8  # room beside a piece of text for those that a tokenizer adds, such as BOS
+MAX_SHARE = 10  # at most one row in this many is held out
+# A prompt that opens more than this many rows, and more than this share of them, is an instruction and no question.
+INSTRUCTION_ROWS, INSTRUCTION_SHARE = 16, 0.05
+WINDOW_ROWS, WINDOW_CHARACTERS = 50_000, 20_000_000  # how far streams are read ahead for held-out texts
 
 
 def load_splits(
@@ -48,7 +58,7 @@ def load_splits(
     or `by_line`.
     """
     names = [data] if isinstance(data, str | os.PathLike) else list(data or ())
-    _check_weights(weights, len(names))
+    mix.check_weights(weights, len(names))
     say: Say = (lambda line: None) if quiet else (lambda line: print(printable(line)))
     piece_bytes = None if by_line else min(max((max_length or PIECE_BYTES) - ADDED_TOKENS, 8), PIECE_BYTES)
     read = partial(open_parts, columns=columns, streaming=streaming, piece_bytes=piece_bytes)
@@ -73,31 +83,23 @@ def load_splits(
         return prepare(stream), list(prepare(texts)) or None
     parts = _prepared(parts, prepare, "Data", allow_left_out, say)
     eval_parts = _prepared(eval_parts, prepare, "Held out", allow_left_out, say)
-    table, sources = _with_origins(parts), _sources(parts)
+    table, sources = mix.join_with_origins(parts), _sources(parts)
     if eval_parts:
         is_held_out = _overlap(parts, eval_parts, say)
-        held_out = _evaluated(_with_origins(eval_parts), eval_rows, _sources(eval_parts), say)
+        held_out = _evaluated(mix.join_with_origins(eval_parts), eval_rows, _sources(eval_parts), say)
     elif eval_rows:
-        is_held_out = hold_out(question_keys(parts), sources, eval_rows, last=not names)
+        is_held_out = _hold_out(_question_keys(parts), sources, eval_rows, last=not names)
         if is_held_out.any():
             say(f"Held out: {is_held_out.sum():,} of those rows")
-        held_out = _evaluated(_select(table, np.flatnonzero(is_held_out)), eval_rows, sources[is_held_out], say)
+        chosen = table.select(np.flatnonzero(is_held_out), keep_in_memory=True)
+        held_out = _evaluated(chosen, eval_rows, sources[is_held_out], say)
     else:
         is_held_out, held_out = np.zeros(len(table), dtype=bool), None
     order = np.flatnonzero(~is_held_out)
     if weights:
-        order = order[_mixed_order(names, np.bincount(sources[order], minlength=len(names)).tolist(), weights, say)]
-    return _select(table, order), held_out
-
-
-def _check_weights(weights: Sequence[float], sources: int) -> None:
-    if weights and len(weights) != sources:
-        raise UsageError(
-            f"--data-weights has {len(weights)} values, and --data has {sources} sources. "
-            "A glob counts as one source if it is in quotes."
-        )
-    if not all(0 < weight < math.inf for weight in weights):
-        raise UsageError(f"--data-weights must be numbers above 0, not {' '.join(map(str, weights))}.")
+        sizes = np.bincount(sources[order], minlength=len(names)).tolist()
+        order = order[mix.weighted_order(names, sizes, weights, say)]
+    return table.select(order, keep_in_memory=True), held_out
 
 
 def _prepared(
@@ -115,7 +117,7 @@ def _prepared(
             summaries.append((part.name, summary))
             rows, numbers = result.rows, summary.row_numbers()
         else:
-            rows = cached_rows(["rows", hash_rows(result)], result.copy)[0] if isinstance(result, list) else result
+            rows = cached_rows(["rows", hash_rows(result)], result.copy) if isinstance(result, list) else result
             numbers, summary = range(len(rows)), f"{len(rows):,} rows"
         prepared.append(replace(part, rows=rows, numbers=numbers))
         say(f"{title}: {summary}" if len(parts) == 1 else f"{title}: {part.name}: {summary}")
@@ -129,43 +131,29 @@ def _prepared(
     return prepared
 
 
-def _with_origins(parts: Sequence[Part]) -> Any:
-    """The parts as one Dataset, with a column that says where each row is from."""
-    import datasets
-    import pyarrow as pa
-
-    from lean_trainer.data.files.cache import use_exact_json
-
-    table = join([part.rows for part in parts])
-    if len(table) != len(table.data):  # a selection, which `add_column` would copy to a file that all ranks write
-        table = datasets.Dataset(table.with_format("arrow")[:].combine_chunks(), info=table.info)
-    table = table.add_column(ORIGIN, pa.array(f"Row {n} of {part.name}" for part in parts for n in part.numbers))
-    use_exact_json(table.info.features)
-    return table
-
-
 def _sources(parts: Sequence[Part]) -> np.ndarray:
     return np.repeat([part.source for part in parts], [len(part.rows) for part in parts])
 
 
-def _select(table: Any, numbers: np.ndarray) -> Any:
-    return table.select(numbers, keep_in_memory=True)
-
-
 def _evaluated(table: Any, most: int | None, sources: np.ndarray, say: Say) -> Any:
-    if most is not None and most < len(table):
-        say(f"  {most:,} of them are evaluated (--eval-rows)")
-        table = _select(table, at_most(most, sources))
-    return table if len(table) else None
+    """At most `most` rows, divided evenly among the sources and spread over each. None if there are none."""
+    if most is None or most >= len(table):
+        return table if len(table) else None
+    say(f"  {most:,} of them are evaluated (--eval-rows)")
+    by_size = sorted((np.flatnonzero(sources == source) for source in np.unique(sources)), key=len)
+    kept: list[int] = []
+    for done, own in enumerate(by_size):  # what a small source can't give, the larger ones do
+        kept.extend(own[_spread(len(own), (most - len(kept)) // (len(by_size) - done))])
+    return table.select(np.sort(kept), keep_in_memory=True)
 
 
 def _overlap(parts: list[Part], eval_parts: list[Part], say: Say) -> np.ndarray:
     """A mask of the training rows that are held out too, or that ask what a held-out row asks."""
     count = sum(len(part.rows) for part in parts)
-    keys, eval_keys = np.split(question_keys([*parts, *eval_parts]), [count])
+    keys, eval_keys = np.split(_question_keys([*parts, *eval_parts]), [count])
     if np.isin(keys, eval_keys).mean() > SHARED_BY_DESIGN:
         say("  --eval-data has nearly all the prompts of --data, so only whole rows are compared")
-        keys, eval_keys = np.split(question_keys([*parts, *eval_parts], whole_rows=True), [count])
+        keys, eval_keys = np.split(_question_keys([*parts, *eval_parts], whole_rows=True), [count])
     if not (overlap := np.isin(keys, eval_keys)).all():
         if overlap.any():
             say(f"  {overlap.sum():,} rows of --data repeat a held-out row or its question, and are not trained on")
@@ -176,66 +164,151 @@ def _overlap(parts: list[Part], eval_parts: list[Part], say: Say) -> np.ndarray:
     return np.zeros(count, dtype=bool)
 
 
-def _mixed_order(names: Sequence[str], sizes: list[int], weights: Sequence[float], say: Say) -> np.ndarray:
-    if 0 in sizes:
-        raise UsageError(
-            f"Every row of {names[sizes.index(0)]} is held out, so it can't have a share of --data-weights."
-        )
-    counts = rows_per_epoch(sizes, weights)
-    for name, size, count in zip(names, sizes, counts, strict=True):
-        say(f"Mixed: {name} is {count / sum(counts):.1%} of an epoch: {size:,} rows x {count / size:.3g}")
-    return weighted_order(sizes, counts)
-
-
 def _split_streams(
     parts: list[Part], eval_parts: list[Part], most: int | None, weights: Sequence[float], say: Say
 ) -> tuple[Any, list[Row]]:
     """The stream to train on, in which no held-out text occurs, and the held-out texts."""
-    named, eval_named = ([replace(part, rows=_Named(part)) for part in each] for each in (parts, eval_parts))
     if most is None:
-        texts = [row for part in eval_named for row in part.rows]
+        texts = [row for part in eval_parts for row in _with_origin(part)]
     else:
-        texts = sample_texts(eval_named, most, max_share=1) if eval_parts else sample_texts(named, most)
-    held_out = set(map(text_of, texts))
-    files, eval_files = (set(checksums(each).values()) for each in (parts, eval_parts))
+        texts = _sample_texts(eval_parts, most, max_share=1) if eval_parts else _sample_texts(parts, most)
+    held_out = set(map(_text_of, texts))
+    files, eval_files = (set(mix.checksums(each).values()) for each in (parts, eval_parts))
     if files and files == eval_files:
         say("--data and --eval-data are the same texts, so the held-out ones are trained on")
         held_out, eval_files = set(), set()
 
     def training_texts(part: Part) -> Iterable[Row]:
-        own = set(checksums([part]).values())
-        return () if own and own <= eval_files else _documents(_Named(part), held_out)
+        own = set(mix.checksums([part]).values())
+        return () if own and own <= eval_files else _documents(_with_origin(part), held_out)
 
-    stream = mix_streams(parts, weights, training_texts)
+    stream = mix.mix_streams(parts, weights, training_texts)
     # A resumed run must leave out the same texts. Other --eval-data that shares no file with --data changes nothing.
     stream.info.download_checksums["held out"] = hash_rows(sorted(files & eval_files if eval_parts else held_out))
     return stream, list(_documents(texts, ()))
 
 
-@dataclass
-class _Named:
-    """A stream's rows, each with its origin."""
-
-    part: Part
-
-    def __iter__(self) -> Iterator[Row]:
-        for number, row in numbered(iter_rows(self.part.rows), self.part.name):
-            yield row | {ORIGIN: f"Row {number} of {self.part.name}"}
+def _with_origin(stream: Part) -> Iterator[Row]:
+    for number, row in numbered(iter_rows(stream.rows), stream.name):
+        yield row | {ORIGIN: f"Row {number} of {stream.name}"}
 
 
 def _documents(rows: Iterable[Row], left_out: Container[str]) -> Iterator[Row]:
     """The rows whose texts aren't `left_out`, with the pieces of a text file joined again. A gap ends a document."""
     begun: Row | None = None
     for row in rows:
-        if text_of(row) in left_out:
+        if _text_of(row) in left_out:
             if begun:
                 yield begun | {CONTINUES: False}
             begun = None
             continue
         if begun:
-            row = row | {"text": begun["text"] + text_of(row), ORIGIN: begun[ORIGIN]}
-        begun = row if row.get(CONTINUES) and len(text_of(row)) < STREAMED_PIECE_BYTES else None
+            row = row | {"text": begun["text"] + _text_of(row), ORIGIN: begun[ORIGIN]}
+        begun = row if row.get(CONTINUES) and len(_text_of(row)) < STREAMED_PIECE_BYTES else None
         if not begun:
             yield row
     if begun:
         yield begun
+
+
+def _hold_out(keys: np.ndarray, sources: np.ndarray, most: int, *, last: bool = False) -> np.ndarray:
+    """A mask of about `most` rows, divided evenly among the sources. Rows with equal keys are held out together.
+
+    They are spread over each source, or with `last`, they are its last rows.
+    """
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    picked = []
+    for source, share in enumerate(_divide(most, sources[-1] + 1)):
+        own = groups[sources == source]
+        room = len(own) // MAX_SHARE
+        candidates = own[np.sort(np.unique(own, return_index=True)[1])]  # each group once, in the file's order
+        # A group that is larger than the share would cost training rows, so it is taken only if all are that large.
+        candidates = candidates[sizes[candidates] <= min(max(share, sizes[candidates].min()), room)]
+        if not share or not len(candidates):
+            continue
+        count = max(round(min(share, room) / sizes[candidates].mean()), 1)
+        for group in candidates[::-1][:count] if last else candidates[_spread(len(candidates), count)]:
+            if sizes[group] <= room:
+                picked.append(group)
+                room -= sizes[group]
+    return np.isin(groups, picked)
+
+
+def _spread(total: int, count: int) -> np.ndarray:
+    """An index from each of `count` equal stretches of `range(total)`, the same in every run."""
+    count = min(count, total)
+    edges = np.arange(count + 1) * total // max(count, 1)
+    # Not the middle of each, which in a file of alternating topics could always be the same topic.
+    return np.random.RandomState(0).randint(edges[:-1], edges[1:])
+
+
+def _divide(total: int, ways: int) -> list[int]:
+    return [total * (index + 1) // ways - total * index // ways for index in range(ways)]
+
+
+def _question_keys(parts: Sequence[Part], *, whole_rows: bool = False) -> np.ndarray:
+    """A number for each row of prepared Datasets, which is equal for rows that ask the same thing.
+
+    Rows that share an instruction, such as "Write a poem", are compared whole. With `whole_rows`, all are.
+    """
+    keys = np.array([_key(question) for part in parts for question in _questions(part.rows)], dtype=np.int64)
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    is_instruction = sizes[groups] > max(INSTRUCTION_ROWS, INSTRUCTION_SHARE * len(keys))
+    start = 0
+    for part in parts:
+        own = keys[start : start + len(part.rows)]
+        numbers = np.flatnonzero(is_instruction[start : start + len(own)] | whole_rows).tolist()
+        for chunk in (numbers[at : at + 1000] for at in range(0, len(numbers), 1000)):
+            own[chunk] = [_key(hash_rows([row]).encode()) for row in rows_at(part.rows, chunk)]
+        own[:] = own[np.searchsorted(part.numbers, part.numbers)]  # the rows made of one chat stay together
+        start += len(own)
+    return keys
+
+
+def _questions(rows: Any) -> Iterator[bytes]:
+    """For each row its prompt, or its tokens before the first reply. A row that has neither is taken whole."""
+    import datasets
+
+    side = "chosen_" if "chosen_input_ids" in rows.column_names else ""
+    ids, labels = f"{side}input_ids", f"{side}labels"
+    if not all(isinstance(rows.features.get(name), datasets.List) for name in (ids, labels)):
+        prompts = rows.select_columns("prompt") if "prompt" in rows.column_names else rows
+        yield from (hash_rows([row]).encode() for row in iter_rows(prompts))
+        return
+    is_encoder_input = "attention_mask" in rows.column_names  # its labels are a text of their own
+    for table in rows.with_format("arrow").iter(batch_size=1000):
+        for tokens, targets in zip(table[ids].to_numpy(), table[labels].to_numpy(), strict=True):
+            first_target = 0 if is_encoder_input else (targets != IGNORE).argmax()
+            yield (tokens[:first_target] if first_target > 1 else tokens).tobytes()  # plain text has at most a BOS
+
+
+def _key(contents: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(contents, digest_size=8).digest(), signed=True)
+
+
+def _text_of(row: Row) -> str:
+    """What is compared of a streamed row."""
+    text = next((value for name, value in row.items() if fold(name) == "text"), None)
+    return text if isinstance(text, str) else repr(text)
+
+
+def _sample_texts(streams: Sequence[Part], most: int, *, max_share: int = MAX_SHARE) -> list[Row]:
+    """Different texts, divided evenly among the sources and spread over the beginning of each of their files."""
+    sources, picked = mix.by_source(streams), {}
+    for files, share in zip(sources, _divide(most, len(sources)), strict=True):
+        least = max_share * math.ceil(share / len(files))
+        window = (row for part in files if share for row in _window(_with_origin(part), least, len(streams)))
+        distinct = list({text: row for row in window if (text := _text_of(row)).strip()}.values())
+        for index in _spread(len(distinct), min(share, len(distinct) // max_share)):
+            picked[_text_of(distinct[index])] = distinct[index] | {CONTINUES: False}
+    return list(picked.values())
+
+
+def _window(rows: Iterable[Row], least: int, files: int) -> Iterator[Row]:
+    """A file's first rows: its share of the window, or `least` if that is more."""
+    characters = 0
+    for count, row in enumerate(itertools.islice(rows, max(WINDOW_ROWS // files, least)), 1):
+        yield row
+        characters += len(_text_of(row))
+        if count >= least and characters >= WINDOW_CHARACTERS // files:
+            return
