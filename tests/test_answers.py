@@ -11,7 +11,7 @@ import pytest
 
 from lean_trainer.rl.answers import answer_reward, format_reward, math_worker
 from lean_trainer.rl.answers.final_answer import MAX_REPLY
-from lean_trainer.rl.answers.math_worker import WORKER, Worker
+from lean_trainer.rl.answers.math_worker import WORKER, MathWorker
 
 INSTRUCTION = "Reason step by step, then end with a line of the form '#### <answer>'."
 TOWER = "9^{9^{9^9}}"
@@ -216,7 +216,7 @@ def cases(table):
 
 @pytest.fixture
 def worker():
-    worker = Worker()
+    worker = MathWorker()
     yield worker
     worker.stop()
 
@@ -327,6 +327,12 @@ def test_long_texts_score_0(piece):
     ]
     assert answer_reward(texts, ["72"] * 4) == [0] * 4
     assert format_reward(texts, ["72"] * 4) == [0, 0, 0, 0]
+
+
+def test_ambiguous_words_are_not_tried_in_every_split():
+    """A pattern that backtracks through these would take minutes."""
+    texts = ["#### " + "a total sum of " * 19 + "x 72", "\\boxed{71} or" + "'" * 78]
+    assert answer_reward(texts * 500, ["72"] * 1000) == [0] * 1000
 
 
 @pytest.mark.slow

@@ -92,10 +92,23 @@ def test_the_questions_own_expression_is_no_answer(question, gold, copied, worke
     [
         *("triple 58", "a fifth of 58", "the opposite of 58", "under 58", "anything but 58", "She never had 58"),
         *("58 is a mistake", "58 nope", "58 plus one", "58 and a half", "58 halved", "58 pens is too many"),
+        *("58 fails", "58 overshoots", "58 fails the checks", "I doubt it is 58", "I don't think that it is 58"),
+        *("I doubt the answer is 58", r"It is unlikely to be \boxed{58}", "It is false that she has 58 pens"),
     ],
 )
 def test_words_that_change_or_deny_a_number_make_it_wrong(words):
     assert [score(text, 58) for text in (f"#### {words}", f"So: {words}.")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("No doubt it is 58.", "I am not sure, but it is 58.", "I doubt that I can check it.\n#### 58"),
+        *("I think the answer is 58.", "The number who do not know her is 58.", "#### 58 fails"),
+    ],
+)
+def test_doubt_about_something_else_leaves_the_answer_right(text):
+    assert score(text, 58, "How many fails were there?") == 1
 
 
 def test_a_right_answer_may_also_stand_in_the_question():

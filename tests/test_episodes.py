@@ -16,7 +16,7 @@ from ranks import run_ranks
 from test_data_templates import published
 
 from lean_trainer import TrainingError, UsageError
-from lean_trainer.rl import LocalSampler, Turn, rollouts
+from lean_trainer.rl import LocalSampler, Turn
 
 ENDS_OFTEN = {"eos_token_id": list(range(1, 30))}
 
@@ -94,9 +94,15 @@ def sampled(kind="qwen3", cls=LocalSampler, max_rows=256, **options):
     sampler = cls(model, max_rows=max_rows, tokenizer=tokenizer())
     options = {"environment": Guess, "max_turns": 4, "max_steps": 1, "kl_coefficient": 0.1} | options
     trainer = trainer_for(model, sampler=sampler, **options)
+    trainers_own = {*trainer.model.modules(), *trainer.reference.model.modules()}
+
+    def count(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module not in trainers_own:
+            counts.append(inputs[0].numel())
+
     sampler.sync(trainer.learner)
-    sampler._copy.model.get_input_embeddings().register_forward_pre_hook(lambda _, i: counts.append(i[0].numel()))
-    rows = trained_rows(trainer)
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        rows = trained_rows(trainer)
     for row in rows:
         assert_close(torch.tensor(row["sampler_logprobs"]), plain_logprobs(decoder(kind), row).detach(), 1e-4)
     return [row["input_ids"] for row in rows], sum(counts)
@@ -120,10 +126,14 @@ def test_a_later_turn_does_not_compute_its_history_again():
     assert sampled(cls=OnlySamples, train_data=long)[1] > 3 * 300 + 2 * own
 
 
-def test_an_episode_that_outgrows_its_cache_goes_on(monkeypatch):
-    expected = sampled()[0]
-    monkeypatch.setattr(rollouts, "ANSWER_TOKENS", 0)
-    assert sampled()[0] == expected and max(map(len, expected)) > 6 + 4 * 5
+def test_an_episode_that_outgrows_its_cache_goes_on():
+    class Wordy(Guess):
+        def step(self, reply):
+            return Turn([{"role": "user", "content": "No" * 200}], reward=super().step(reply).reward)
+
+    options = {"environment": Wordy, "max_turns": 2}  # the cache has room for an answer of 256 tokens
+    rows, _ = sampled(**options)
+    assert rows == sampled(cls=OnlySamples, **options)[0] and min(map(len, rows)) > 400
 
 
 @pytest.mark.parametrize("sampler", [None, Seeded()], ids=["built-in", "scripted"])

@@ -309,7 +309,7 @@ def test_a_call_past_a_limit_raises_in_the_agent(limit):
 
 @pytest.mark.parametrize("lag", [0, 1])
 def test_agents_may_wait_for_each_other(lag, monkeypatch):
-    monkeypatch.setattr("lean_trainer.rl.runner.LOCKSTEP_SECONDS", 0.05)
+    monkeypatch.setattr("lean_trainer.rl.scheduler.LOCKSTEP_SECONDS", 0.05)
     pool = asyncio.Semaphore(5)
 
     async def agent(policy, row):
@@ -363,7 +363,7 @@ def bad_curriculum(picks):
         ({"advantages": lambda group: [float("nan")] * 4}, TrainingError, "finite"),
         ({"advantages": lambda group: [[1.0] * 99] * 4}, TrainingError, "sampled tokens"),
         ({"advantages": Stateful({"a": torch.ones(1)})}, UsageError, "JSON values"),
-        ({"advantages": Stateful({"a": {1: 2}})}, UsageError, "aren't strings"),
+        ({"advantages": Stateful({"a": {1: 2}})}, UsageError, "would come back as a string"),
         ({"curriculum": random.Random()}, UsageError, "next_rows"),
         ({"curriculum": bad_curriculum([0, 1, 6])}, TrainingError, "3 row numbers below 6"),
         ({"curriculum": Recent(), "train_data": iter(ROWS)}, UsageError, "stream"),

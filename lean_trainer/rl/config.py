@@ -1,4 +1,4 @@
-"""The settings of GRPO and DPO."""
+"""The settings of GRPO."""
 
 from dataclasses import dataclass
 
@@ -92,18 +92,3 @@ class GRPOConfig(TrainConfig):
             require_in_range("reward_weights", weight)
         if self.reward_weights and not any(self.reward_weights):
             raise UsageError("reward_weights are all 0, so nothing would be learned.")
-
-
-@dataclass(kw_only=True)
-class DPOConfig(TrainConfig):
-    lr: float | None = 1e-6
-    """The peak learning rate."""
-    beta: float = 0.1
-    """How strongly the policy is held to its reference: the scale of the log-ratios in the loss."""
-    max_length: int | None = None
-    """The most tokens in a prompt and one reply. Longer pairs are cut. Unset: the model's positions."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_in_range("beta", self.beta, above=0)
-        self.require_at_least(2, "max_length")

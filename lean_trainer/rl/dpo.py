@@ -1,26 +1,47 @@
-"""Direct preference optimisation as an algorithm: a step widens the margin between chosen and rejected replies."""
+"""Direct preference optimisation: a step widens the margin between chosen and rejected replies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lean_trainer.data.files.rows import row_at, row_name
 from lean_trainer.data.loader import Batch
 from lean_trainer.data.rows import SIDES
 from lean_trainer.data.tokenize import PreferenceEncoder
-from lean_trainer.errors import UsageError
+from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.learner import Learner
 from lean_trainer.learner.passes import balanced_share
+from lean_trainer.models import is_decoder
+from lean_trainer.models.loading import text_tokenizer
 from lean_trainer.objectives.rows import Tokens
-from lean_trainer.rl.config import DPOConfig
-from lean_trainer.rl.reference import Reference
+from lean_trainer.rl.losses import Reference
+from lean_trainer.strategies import SingleDevice, Strategy
+from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, Record
+from lean_trainer.trainer.config import TrainConfig
+from lean_trainer.trainer.loop import Callback, Trainer
 
 CHECKED_PAIRS = 2_000  # before the first step. Later ones are checked when they come up.
 METRICS = ("margin", "accuracy", "chosen_reward", "rejected_reward")
+
+
+@dataclass(kw_only=True)
+class DPOConfig(TrainConfig):
+    lr: float | None = 1e-6
+    """The peak learning rate."""
+    beta: float = 0.1
+    """How strongly the policy is held to its reference: the scale of the log-ratios in the loss."""
+    max_length: int | None = None
+    """The most tokens in a prompt and one reply. Longer pairs are cut. Unset: nothing is cut."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_in_range("beta", self.beta, above=0)
+        self.require_at_least(2, "max_length")
 
 
 def pair_metrics(chosen_reward: Tensor, rejected_reward: Tensor) -> dict[str, Tensor]:
@@ -44,7 +65,7 @@ class DPO(Algorithm):
     dropout = False
 
     def __init__(
-        self, config: DPOConfig, *, tokenizer: Any, reference: Reference, template_arguments: Mapping[str, Any] | None
+        self, config: DPOConfig, tokenizer: Any, reference: Reference, template_arguments: Mapping[str, Any] | None
     ) -> None:
         self.config, self.tokenizer, self.reference = config, tokenizer, reference
         self.template_arguments = template_arguments
@@ -124,3 +145,44 @@ class DPO(Algorithm):
         return PreferenceEncoder(
             self.tokenizer, max_length=self.config.max_length, template_arguments=self.template_arguments
         )
+
+
+class DPOTrainer(Trainer):
+    """Rows are preference pairs, or what `lean_trainer.data.tokenize_preferences` makes of them.
+
+    The reference is `model` as it is passed in. Checkpoints keep it.
+    """
+
+    config: DPOConfig
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: DPOConfig,
+        *,
+        tokenizer: Any = None,
+        train_data: Any = None,
+        eval_data: Any = None,
+        strategy: Strategy | None = None,
+        optimizer: OptimizerFactory | None = None,
+        callbacks: Sequence[Callback] = (),
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not is_decoder(model):
+            raise UsageError(f"DPO needs a transformers decoder, and {type(model).__name__} is not one.")
+        strategy = strategy or SingleDevice()
+        config = config.filled(strategy)
+        reference = Reference(model, config, strategy)
+        dpo = DPO(config, text_tokenizer(tokenizer), reference, template_arguments)
+        super().__init__(
+            model,
+            config,
+            algorithm=dpo,
+            train_data=train_data,
+            eval_data=eval_data,
+            strategy=strategy,
+            tokenizer=tokenizer,
+            optimizer=optimizer,
+            callbacks=callbacks,
+        )
+        self.reference = reference.frozen

@@ -1,7 +1,8 @@
-"""What a rollout gives, and how that becomes rows for `Learner.forward_backward`."""
+"""From scored episodes to their advantages, and then to rows for `Learner.forward_backward`."""
 
 import copy
 import json
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,26 @@ Group = list[Episode]
 Advantages = Callable[[Group], Any]
 
 
+def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> list[float]:
+    """Each reward less its group's mean. None and non-finite rewards are left out, and get 0, as do equal ones."""
+    known = [reward for reward in rewards if reward is not None and math.isfinite(reward)]
+    if len(set(known)) < 2:  # the mean of equal rewards may round, and Adam would magnify the difference
+        return [0.0] * len(rewards)
+    mean = math.fsum(known) / len(known)
+    spread = math.sqrt(math.fsum((reward - mean) ** 2 for reward in known) / (len(known) - 1)) + 1e-4 if scale else 1.0
+    return [(r - mean) / spread if r is not None and math.isfinite(r) else 0.0 for r in rewards]
+
+
+def group_relative(group: Group, *, scale: bool = True) -> list[float]:
+    """GRPO's: each reward less the group's mean, over the group's standard deviation."""
+    return group_advantages([episode.reward for episode in group], scale=scale)
+
+
+def leave_one_out(group: Group) -> list[float]:
+    """RLOO's: each reward less the mean of the others, which is a multiple of its distance from the group's mean."""
+    return [distance * len(group) / (len(group) - 1) for distance in group_relative(group, scale=False)]
+
+
 def set_advantages(group: Group, advantages: Advantages) -> None:
     """The function sees only the scored episodes, and only if there are two to compare. The others get 0."""
     scored = [episode for episode in group if episode.reward is not None]
@@ -75,8 +96,9 @@ def to_rows(groups: Sequence[Group], *, advantages: Advantages | None = None) ->
     Beside `input_ids` and `labels`, a row has `advantage`, the sampler's log-probabilities as both `old_logprobs` and
     `sampler_logprobs`, `episode_length` in sampled tokens, and the numeric columns of the data's row.
     """
-    for group in groups if advantages else ():
-        set_advantages(group, advantages)  # type: ignore[arg-type]
+    if advantages:
+        for group in groups:
+            set_advantages(group, advantages)
     return [row for group in groups for episode in group if not episode.error for row in _rows_of(episode)]
 
 
@@ -97,7 +119,13 @@ def _rows_of(episode: Episode) -> list[dict[str, Any]]:
 def _is_for_the_loss(column: str, value: Any) -> bool:
     """A number that a float can hold, under a name that the model doesn't read as an input."""
     is_input = column in KNOWN_COLUMNS and column not in OTHER_TARGETS
-    return isinstance(value, int | float | np.number) and not abs(value) > sys.float_info.max and not is_input
+    is_number = isinstance(value, int | float | np.number)
+    return is_number and not abs(value) > sys.float_info.max and not is_input
+
+
+def text_of(episode: Episode) -> str:
+    """All that followed the prompt."""
+    return "".join(str(message.get("content")) for message in episode.messages)
 
 
 def own_copy(value: Any) -> Any:

@@ -17,13 +17,11 @@ from lean_trainer.learner import Learner
 from lean_trainer.models.source import model_identity
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
-from lean_trainer.rl.lag import Rollout, RolloutQueue, upgraded
-from lean_trainer.rl.losses import Loss, divisor, grpo_loss
-from lean_trainer.rl.monitor import Monitor, logged_lines, pass_share, summarize
+from lean_trainer.rl.lag import QueuedRollout, RolloutQueue, upgraded
+from lean_trainer.rl.losses import Loss, Reference, divisor, grpo_loss
+from lean_trainer.rl.monitor import Monitor, logged_lines, summarize
 from lean_trainer.rl.parts import Curriculum, Parts
-from lean_trainer.rl.reference import Reference
-from lean_trainer.rl.reward_model import RewardModel
-from lean_trainer.rl.rewards import Reward, name_of
+from lean_trainer.rl.rewards import Reward, RewardModel, name_of
 from lean_trainer.rl.rollouts import Rollouts, seeded_rows
 from lean_trainer.runtime.seeding import waiting_for_generators
 from lean_trainer.sampling import Sampler, VLLMSampler
@@ -91,7 +89,7 @@ class GRPO(Algorithm):
         self._parts_before_step = {}
         return record | {"update_seconds": record["seconds"] - record["sampling_seconds"]}
 
-    def _prepare_update(self, rollout: Rollout) -> Record:
+    def _prepare_update(self, rollout: QueuedRollout) -> Record:
         """The rows to learn from, as JSON values that a checkpoint can keep."""
         config, groups = self.config, rollout.groups or []
         measures = self._report(groups) | ({"refills": rollout.refills} if config.max_refills else {})
@@ -110,7 +108,11 @@ class GRPO(Algorithm):
             # Rows with no advantage have no gradient. If all are such, the optimizer still steps, on the shortest.
             shortest = sorted(rows, key=lambda row: len(row["input_ids"]))[:1]
             rows = [row for row in rows if np.any(row["advantage"])] or shortest
-        self._add_old_logprobs(rows)
+        if not config.max_lag:  # With a lag only the sampler had the old weights. Here the trainer has, and is exact.
+            for row in rows:
+                del row["old_logprobs"]
+            if config.updates_per_rollout > 1:
+                self._add_logprobs(rows, "old_logprobs", self.learner)
         if self.reference:
             with self.reference.scorer(self.learner) as scorer:
                 self._add_logprobs(rows, "reference_logprobs", scorer)
@@ -122,15 +124,6 @@ class GRPO(Algorithm):
             "divisor": divisor(config, len(episodes), targets),
             "weights_step": rollout.weights_step,
         }
-
-    def _add_old_logprobs(self, rows: list[Record]) -> None:
-        """With a lag only the sampler had the old weights. Otherwise the trainer has them, and is exact."""
-        if self.config.max_lag:
-            return
-        for row in rows:
-            del row["old_logprobs"]
-        if self.config.updates_per_rollout > 1:
-            self._add_logprobs(rows, "old_logprobs", self.learner)
 
     def _add_logprobs(self, rows: list[Record], column: str, learner: Learner) -> None:
         own = learner.logprobs(self.strategy.shard(rows), temperature=self.config.temperature)
@@ -164,7 +157,8 @@ class GRPO(Algorithm):
             self.run.log_completions(logged_lines(groups, "eval"), step=self.run.step)
         measures = summarize(groups, with_turns=self.rollouts.has_turns)
         if size > 1:
-            measures[f"pass_at_{size}"] = pass_share(groups, config.pass_reward)
+            rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
+            measures[f"pass_at_{size}"] = fmean(any(each >= config.pass_reward for each in own) for own in rewards)
         return {name: value for name, value in measures.items() if value is not None}
 
     def check(self, data: Any, title: str) -> None:
@@ -191,7 +185,7 @@ class GRPO(Algorithm):
         return {"": self.learner, **(self.reference.learners if self.reference else {})}
 
     def learning_settings(self) -> Record:
-        rollouts, response_template = self.rollouts, self.rollouts.codec.response_template
+        rollouts, response_template = self.rollouts, self.rollouts.chat_format.response_template
         models = [each.model for each in rollouts.rewards.functions.values() if isinstance(each, RewardModel)]
         return self.parts.settings() | {
             "reward_model_files": [model_identity(model) for model in models],
@@ -275,7 +269,7 @@ class GRPOTrainer(Trainer):
         )
         if not (rollouts.rewards.functions or rollouts.own_reward):
             raise UsageError("`rewards` must be one or more functions, unless an `environment` or `agent` gives them.")
-        others = {f"reward {name}": function for name, function in rollouts.rewards.functions.items()}
+        others: Record = {f"reward {name}": function for name, function in rollouts.rewards.functions.items()}
         others |= {f"tool {name_of(tool)}": tool for tool in tools or ()} | {"agent": agent, "environment": environment}
         parts = Parts(config, others, advantages=advantages, loss=loss, keep=keep, curriculum=curriculum)
         reference = Reference(model, config, strategy) if config.kl_coefficient else None

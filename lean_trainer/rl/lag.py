@@ -27,8 +27,8 @@ from lean_trainer.trainer.algorithm import Record, Run
 
 
 @dataclass
-class Rollout:
-    """The same on all ranks, but for `future`."""
+class QueuedRollout:
+    """One batch of rows, and once they are sampled their groups. The same on all ranks, but for `future`."""
 
     step: int  # how many steps will have finished when learning from it starts
     rows: list[SeededRow]  # its batch, and then those of its refills
@@ -45,24 +45,24 @@ class RolloutQueue:
     def __init__(self, run: Run, rollouts: Rollouts, parts: Parts) -> None:
         self.config, self.run, self.strategy = rollouts.config, run, run.strategy
         self.rollouts, self.parts = rollouts, parts
-        self.ahead: list[Rollout] = []  # as of the last finished step
+        self.ahead: list[QueuedRollout] = []  # as of the last finished step
         self.train_data: Any = None
-        self._next_ahead: list[Rollout] | None = None
-        self._new: list[Rollout] = []  # those of them that this step started
+        self._next_ahead: list[QueuedRollout] | None = None
+        self._new: list[QueuedRollout] = []  # those of them that this step started
         self._threads = (Worker(), Worker()) if self.config.max_lag else None
         self._sampling: Future[Any] | None = None  # the last work that each thread was given
         self._scoring: Future[Any] | None = None
         self._idle_since: float | None = None
         self.waits = {"trainer_wait_seconds": 0.0, "sampler_wait_seconds": 0.0}
 
-    def take(self, batches: Iterator[Batch]) -> Rollout:
+    def take(self, batches: Iterator[Batch]) -> QueuedRollout:
         """The rollout to learn from now, with its advantages. `commit` follows once that step has finished."""
         config, queue = self.config, list(self.ahead)
         while len(queue) <= config.max_lag:
             step = self.run.step + len(queue) * config.updates_per_rollout
             if not (rows := self._next_rows(batches, key=(config.seed, step))):
                 break
-            queue.append(Rollout(step, rows, len(rows)))
+            queue.append(QueuedRollout(step, rows, len(rows)))
         if new := [rollout for rollout in queue if not rollout.started]:
             self.send_weights()
             for rollout in new:
@@ -120,7 +120,7 @@ class RolloutQueue:
             raise TrainingError("The curriculum picks other rows on another rank. Draw from next_rows' `generator`.")
         return seeded_rows(numbers, read_batch(self.train_data, numbers, seed=derive_seed(*key)), key=key)
 
-    def _start(self, rollout: Rollout) -> None:
+    def _start(self, rollout: QueuedRollout) -> None:
         rollout.weights_step = self.run.step
         if self._threads is None:
             rollout.groups = self.sample_now(rollout.rows)
@@ -138,7 +138,7 @@ class RolloutQueue:
         self._idle_since = time.perf_counter()
         return groups
 
-    def _collect(self, rollout: Rollout) -> list[Group]:
+    def _collect(self, rollout: QueuedRollout) -> list[Group]:
         def own_groups() -> list[Group]:
             assert rollout.future is not None
             self._wait(rollout.future)
@@ -159,13 +159,13 @@ class RolloutQueue:
                 concurrent.futures.wait([future])
             self.waits["trainer_wait_seconds"] += time.perf_counter() - started
 
-    def _judge(self, rollout: Rollout) -> None:
+    def _judge(self, rollout: QueuedRollout) -> None:
         """Give each new group its advantages, once."""
         for group in self._collect(rollout)[len(rollout.kept) :]:
             set_advantages(group, self.parts.advantages)
             rollout.kept = [*rollout.kept, bool(self.parts.keep(group))]
 
-    def _refill(self, rollout: Rollout, batches: Iterator[Batch]) -> None:
+    def _refill(self, rollout: QueuedRollout, batches: Iterator[Batch]) -> None:
         """Sample further batches, until a batch's worth of groups are kept."""
         config = self.config
         while rollout.refills < config.max_refills and sum(rollout.kept) < rollout.size:
@@ -182,9 +182,9 @@ class RolloutQueue:
             if rollout.started and rollout.groups is None and not self.strategy.ranks.agree(self._has_failed(rollout)):
                 self._collect(rollout)
             rows = [[row.number, self._stored_row(row.row)] for row in rollout.rows]
-            groups = rollout.groups and [[vars(each) | {"row": {}} for each in group] for group in rollout.groups]
+            episodes = [[vars(each) | {"row": {}} for each in group] for group in rollout.groups or ()]
             about = {name: getattr(rollout, name) for name in ("step", "size", "weights_step", "kept", "refills")}
-            stored.append(about | {"rows": rows, "groups": as_json(groups)})
+            stored.append(about | {"rows": rows, "groups": as_json(episodes) or None})
         return stored
 
     def _stored_row(self, row: Any) -> Any:
@@ -194,7 +194,7 @@ class RolloutQueue:
         except TypeError:
             return None if hasattr(self.train_data, "__len__") else as_json(row)
 
-    def _has_failed(self, rollout: Rollout) -> bool:
+    def _has_failed(self, rollout: QueuedRollout) -> bool:
         with suppress(Interrupted):
             self._wait(rollout.future)
         return rollout.future is not None and not (rollout.future.done() and rollout.future.exception() is None)
@@ -204,7 +204,8 @@ class RolloutQueue:
         for each in stored:
             numbers = [number for number, _ in each["rows"]]
             rows = [read_batch(self.train_data, [n], seed=seed)[0] if row is None else row for n, row in each["rows"]]
-            rollout = Rollout(**each | {"rows": seeded_rows(numbers, rows, key=(seed, each["step"])), "groups": None})
+            rollout = QueuedRollout(**each)
+            rollout.rows, rollout.groups = seeded_rows(numbers, rows, key=(seed, each["step"])), None
             if each["groups"]:
                 groups = [[Episode(**episode) for episode in group] for group in each["groups"]]
                 rollout.groups, rollout.started = with_rows(groups, rollout.rows), True

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from lean_trainer.errors import TrainingError
-from lean_trainer.rl.episode import Episode, Group, as_json, has_advantage
+from lean_trainer.rl.episode import Episode, Group, as_json, has_advantage, text_of
 
 LOGGED_EPISODES = 16
 LOGGED_CHARACTERS = 2000
@@ -34,29 +34,20 @@ def summarize(groups: Sequence[Group], *, with_turns: bool) -> dict[str, Any]:
     return measures
 
 
-def scores_of(groups: Sequence[Group], name: str | None = None) -> list[list[float]]:
-    """One reward's values by group, or the totals, for the groups that it applies to.
+def _mean_reward(groups: Sequence[Group], name: str | None) -> float | None:
+    """The mean of one reward, or of the totals, over the groups that it applies to.
 
     An episode that was lost or unscored is no success: it counts as 0, or as the lowest score if that is lower.
     """
-    applies = []
+    scores: list[float | None] = []
     for group in groups:
         values = [episode.reward if name is None else episode.rewards.get(name) for episode in group]
         has_failed = all(episode.error for episode in group) or any(episode.rewards_not_finite for episode in group)
         if has_failed or any(value is not None for value in values):
-            applies.append(values)
-    known = [value for values in applies for value in values if value is not None]
+            scores += values
+    known = [score for score in scores if score is not None]
     floor = min([0.0, *known])
-    return [[floor if value is None else value for value in values] for values in applies] if known else []
-
-
-def _mean_reward(groups: Sequence[Group], name: str | None) -> float | None:
-    return _mean(chain.from_iterable(scores_of(groups, name)))
-
-
-def pass_share(groups: Sequence[Group], least: float) -> float:
-    """The share of groups in which some episode has a reward of at least `least`."""
-    return fmean(any(each.reward is not None and each.reward >= least for each in group) for group in groups)
+    return fmean(floor if score is None else score for score in scores) if known else None
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -107,7 +98,8 @@ class Monitor:
 
     def __init__(self, say: Callable[[str], None], *, in_fp32: bool, lags: bool, needs_scores: bool) -> None:
         self._warn = lambda text: say(f"warning: {text}")
-        self._gap_limit = GAP_WITH_LAG if lags else GAP_IN_FP32 if in_fp32 else GAP_IN_16_BITS
+        rounding = GAP_IN_FP32 if in_fp32 else GAP_IN_16_BITS
+        self._gap_limit = GAP_WITH_LAG if lags else rounding
         self._first_gap: float | None = None
         self._lost, self._lost_limit, self._failed_in_a_row = 0, 1, 0
         self._equal_in_a_row, self._equal_limit, self._had_advantage = 0, FIRST_WARNING, False
@@ -170,11 +162,10 @@ class Monitor:
         if all(episode.cut_off for episode in episodes):
             cause += " All were cut off: try a larger max_new_tokens."
         prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1].get("content")
-        completion = "".join(str(message.get("content")) for message in sample.messages)
         text = (
             f"No signal to learn from in the last {self._equal_in_a_row} rollout(s): {cause}\n"
             f"  prompt:     {_end_of(str(prompt))}\n"
-            f"  completion: {_end_of(completion)}\n"
+            f"  completion: {_end_of(text_of(sample))}\n"
             f"  rewards:    {sample.rewards}"
         )
         if self._lacks_scores:

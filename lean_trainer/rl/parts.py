@@ -1,7 +1,6 @@
 """The parts of GRPO that a user can replace, and their state in a checkpoint."""
 
 import hashlib
-import json
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +10,10 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from lean_trainer.checkpoint.state import json_text
 from lean_trainer.errors import UsageError
-from lean_trainer.rl.advantages import group_relative, leave_one_out
 from lean_trainer.rl.config import GRPOConfig
-from lean_trainer.rl.episode import Advantages, Group, has_advantage
+from lean_trainer.rl.episode import Advantages, Group, as_json, group_relative, has_advantage, leave_one_out
 from lean_trainer.rl.losses import Loss, built_in_loss
 from lean_trainer.rl.rewards import name_of
 from lean_trainer.runtime.user_code import find_in_file
@@ -78,17 +77,10 @@ class Parts:
 
     def state_dict(self, *, own_only: bool = False) -> dict[str, Any]:
         """A copy. `own_only` leaves out the agent and the rewards, which may be at work on another thread."""
-        states = {}
-        for name, part in self._stateful.items():
-            if name in self._own or not own_only:
-                state = part.state_dict()
-                try:
-                    states[name] = json.loads(json.dumps(state))
-                except TypeError as error:
-                    raise UsageError(f"The {name}'s state_dict must return JSON values: {error}.") from None
-                if _has_other_keys(state):
-                    raise UsageError(f"The {name}'s state_dict has keys that aren't strings, which JSON would change.")
-        return states
+        states = {name: part.state_dict() for name, part in self._stateful.items() if name in self._own or not own_only}
+        for name, state in states.items():
+            json_text(state, f"The {name}'s state_dict")  # refuses what JSON would change
+        return as_json(states)
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         for name in self._stateful.keys() & states.keys():
@@ -118,9 +110,3 @@ def _refuse_unused_settings(config: GRPOConfig, *, advantages: Any, loss: Any, k
 
 def _file_hash(module: str) -> str:
     return hashlib.sha256(Path(sys.modules[module].__file__ or "").read_bytes()).hexdigest()[:16]
-
-
-def _has_other_keys(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(not isinstance(key, str) or _has_other_keys(item) for key, item in value.items())
-    return isinstance(value, list | tuple) and any(map(_has_other_keys, value))

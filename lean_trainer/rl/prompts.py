@@ -38,7 +38,7 @@ class Prompts:
         self.tokenizer, self.config, self.tools = tokenizer, config, tools
         self.template_arguments = dict(template_arguments or {})
         text_config = model_config.get_text_config()
-        self._positions, self._vocabulary = max_positions(text_config), text_config.vocab_size
+        self._positions, self.vocabulary = max_positions(text_config), text_config.vocab_size
         if (config.max_episode_tokens or 0) > (self._positions or float("inf")):
             raise UsageError(
                 f"max_episode_tokens={config.max_episode_tokens} is more than the model's {self._positions} positions."
@@ -64,19 +64,16 @@ class Prompts:
             shown = row["tools"]
         arguments = self.template_arguments | (row.get("chat_template_kwargs") or {})
         ids, chat = renderer.encode_prompt(given, shown or None, arguments, from_row=is_own)
-        if max(ids, default=0) >= self._vocabulary:
-            raise UsageError(f"token id {max(ids)} is outside the model's vocabulary of {self._vocabulary}.")
-        self._require_room(len(ids))
-        return Prompt(given, ids, chat)
-
-    def _require_room(self, length: int) -> None:
-        budget, new = self.config.max_episode_tokens, self.config.max_new_tokens
+        if max(ids, default=0) >= self.vocabulary:
+            raise UsageError(f"token id {max(ids)} is outside the model's vocabulary of {self.vocabulary}.")
+        length, budget, new = len(ids), self.config.max_episode_tokens, self.config.max_new_tokens
         if budget and length >= budget:
             raise PromptTooLong(f"its {length} tokens leave no room within max_episode_tokens={budget}.")
         if not budget and self._positions and length + new > self._positions:
             raise PromptTooLong(
                 f"its {length} tokens and max_new_tokens={new} are more than the model's {self._positions} positions."
             )
+        return Prompt(given, ids, chat)
 
     def next_turn_tokens(self, length: int) -> int:
         """How long a reply may be after this many tokens. 0 or less if there is no room."""

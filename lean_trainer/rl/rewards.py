@@ -1,4 +1,4 @@
-"""Calling users' reward functions, which have TRL's signature."""
+"""Scoring episodes: calling reward functions, which have TRL's signature, and a model as one of them."""
 
 import concurrent.futures
 import inspect
@@ -12,20 +12,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
+from lean_trainer.data.chat.renderer import encode_chat
+from lean_trainer.data.files.rows import short_row_name
 from lean_trainer.errors import Interrupted, TrainingError, UsageError
-from lean_trainer.rl.episode import Episode, Group, own_copy
+from lean_trainer.models.loading import Name, load_model, load_tokenizer
+from lean_trainer.models.structure import max_positions
+from lean_trainer.rl.answers import reply_after_reasoning
+from lean_trainer.rl.episode import Episode, Group, own_copy, text_of
 from lean_trainer.runtime.threads import EventLoop, TimedOut, call_within, place_in
+from lean_trainer.strategies import Strategy
 
 Reward = Callable[..., Any]
 STANDARD = ("prompts", "completions", "completion_ids")
 SLOW_SECONDS = 60.0
 logger = logging.getLogger("lean_trainer")
-
-
-class RewardFailed(TrainingError):
-    def __init__(self, message: str, completion: int | None = None) -> None:
-        super().__init__(message)
-        self.completion = completion  # its index, if known
 
 
 class Rewards:
@@ -66,19 +68,19 @@ class Rewards:
         columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
         columns.pop("prompt", None)
         columns["prompts"] = [episode.prompt for episode in episodes]
-        columns["completions"] = [completion_of(episode) for episode in episodes]
+        columns["completions"] = [_completion_of(episode) for episode in episodes]
         columns["completion_ids"] = [episode.token_ids for episode in episodes]
         arguments = {name: _arguments_for(function, columns) for name, function in self.functions.items()}
         deadline, results, futures = time.monotonic() + timeout, {}, {}
         try:
             for name, function in self.functions.items():
-                with _watching(name, arguments[name], timeout):
+                with _watching(name, timeout, partial(_where, episodes, rows, arguments[name])):
                     call = partial(function, **arguments[name])
                     results[name] = call_within(deadline - time.monotonic(), call) if interrupt_plain else call()
             futures = {name: self.loop.submit(each) for name, each in results.items() if inspect.isawaitable(each)}
             deadline = deadline if interrupt_plain else time.monotonic() + timeout
             for name, future in futures.items():
-                with _watching(name, arguments[name], timeout):
+                with _watching(name, timeout, partial(_where, episodes, rows, arguments[name])):
                     if not concurrent.futures.wait([future], deadline - time.monotonic()).done:
                         raise TimedOut
                     results[name] = future.result()
@@ -110,12 +112,12 @@ def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def completion_of(episode: Episode) -> Any:
+def _completion_of(episode: Episode) -> Any:
     """Messages for a chat, and otherwise text."""
     if not isinstance(episode.prompt, str):
         return episode.messages
-    texts = [message["content"] for message in episode.messages]
-    return texts[0] if len(texts) == 1 else "".join(map(str, texts))
+    # One reply is passed as it is, since it knows how its prompt ended.
+    return episode.messages[0]["content"] if len(episode.messages) == 1 else text_of(episode)
 
 
 def _arguments_for(function: Reward, columns: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +127,7 @@ def _arguments_for(function: Reward, columns: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _watching(name: str, arguments: dict[str, Any], timeout: float) -> Iterator[None]:
+def _watching(name: str, timeout: float, where: Callable[[BaseException], str]) -> Iterator[None]:
     """Name the reward if it is slow, or if it raises or exits."""
     warning = threading.Timer(SLOW_SECONDS, logger.warning, ["Still waiting for the reward %s.", name])
     warning.daemon = True
@@ -137,10 +139,17 @@ def _watching(name: str, arguments: dict[str, Any], timeout: float) -> Iterator[
     except TimedOut:
         raise TrainingError(f"The reward {name} took over {timeout:g} s (reward_timeout).") from None
     except (Exception, SystemExit) as error:
-        message = f"The reward {name} raised {error!r} at {place_in(traceback.extract_tb(error.__traceback__))}."
-        raise RewardFailed(message, _completion_in_use(error, arguments)) from error
+        place = place_in(traceback.extract_tb(error.__traceback__))
+        raise TrainingError(f"The reward {name} raised {error!r} at {place}. {where(error)}") from error
     finally:
         warning.cancel()
+
+
+def _where(episodes: Sequence[Episode], rows: Sequence[Any], arguments: dict[str, Any], error: BaseException) -> str:
+    names = [short_row_name(row, episode.row_number) for episode, row in zip(episodes, rows, strict=True)]
+    if (index := _completion_in_use(error, arguments)) is None:
+        return f"It was given the completions of {', '.join(dict.fromkeys(names)):.400}."
+    return f"It was scoring {text_of(episodes[index])!r:.300}, a completion of {names[index]}."
 
 
 def _completion_in_use(error: BaseException, arguments: dict[str, Any]) -> int | None:
@@ -166,3 +175,65 @@ def _numbers(name: str, result: Any, count: int) -> list[float | None]:
     if len(values) != count:
         raise TrainingError(f"The reward {name} returned {len(values)} values for {count} completions.")
     return values
+
+
+class RewardModel:
+    """The model's one logit for the whole chat, in its own template. Each rank holds a whole copy.
+
+    It is shown the replies without their reasoning. With no template, it reads the prompt and the reply as a pair.
+    """
+
+    __name__ = "reward_model"
+
+    def __init__(self, name: Name, *, strategy: Strategy, **load_options: Any) -> None:
+        model = load_model(name, strategy=strategy, **load_options)
+        if not type(model).__name__.endswith("ForSequenceClassification") or model.config.num_labels != 1:
+            raise UsageError(
+                f"A reward model must be a sequence classifier with one label, and {name} is a {type(model).__name__} "
+                f"with {model.config.num_labels}."
+            )
+        self.tokenizer, self.device = load_tokenizer(name, strategy=strategy, **load_options), strategy.device
+        self.model = model.to(self.device, torch.float32 if self.device.type == "cpu" else model.dtype).eval()
+        positions = max_positions(model.config.get_text_config())
+        self._longest = min(positions or self.tokenizer.model_max_length, self.tokenizer.model_max_length)
+        self._has_warned = False
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        prompt = row.get("prompt")
+        if prompt and (length := len(self._inputs(prompt, "")["input_ids"])) >= self._longest:
+            raise UsageError(
+                f"The reward model reads {self._longest} tokens, and this prompt takes {length}, so no reply could be "
+                "scored. Leave such rows out, as with --max-prompt-tokens."
+            )
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
+        # One at a time: with padding, a score would depend on its neighbours, and so on the layout.
+        pairs = [(prompt, self._score(prompt, reply)) for prompt, reply in zip(prompts, completions, strict=True)]
+        # None for a whole group would mean "doesn't apply", and the group would learn from the other rewards alone.
+        scored = [prompt for prompt, score in pairs if score is not None]
+        return [score if prompt in scored else math.nan for prompt, score in pairs]
+
+    @torch.inference_mode()
+    def _score(self, prompt: Any, completion: Any) -> float | None:
+        inputs = self._inputs(prompt, completion)
+        if len(inputs["input_ids"]) > self._longest:
+            if not self._has_warned:
+                logger.warning("Chats of more than the reward model's %d tokens aren't learned from.", self._longest)
+            self._has_warned = True
+            return None
+        batch = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
+        return self.model(**batch).logits[0, 0].item()
+
+    def _inputs(self, prompt: Any, completion: Any) -> Mapping[str, list[int]]:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
+        completion = [
+            turn | {"content": reply_after_reasoning(turn["content"] or "")} if turn["role"] == "assistant" else turn
+            for turn in completion
+        ]
+        if self.tokenizer.chat_template:
+            return {"input_ids": encode_chat(self.tokenizer, [*prompt, *completion])}
+        texts = ("\n".join(str(turn["content"]) for turn in turns) for turns in (prompt, completion))
+        return self.tokenizer(*texts, split_special_tokens=True, verbose=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from lean_trainer.data.files.rows import row_name, short_row_name
+from lean_trainer.data.files.rows import row_name
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.models.loading import text_tokenizer
@@ -18,10 +18,10 @@ from lean_trainer.rl import agents
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Group, own_copy
 from lean_trainer.rl.prompts import Prompt, Prompts
-from lean_trainer.rl.rewards import Reward, RewardFailed, Rewards
-from lean_trainer.rl.runner import Agent, Runner, RunningEpisode
+from lean_trainer.rl.rewards import Reward, Rewards
+from lean_trainer.rl.scheduler import Agent, EpisodeScheduler, RunningEpisode
 from lean_trainer.rl.tools import Toolbox
-from lean_trainer.rl.transcript import Codec, SeededRow, Transcript
+from lean_trainer.rl.transcript import ChatFormat, SeededRow, Transcript
 from lean_trainer.runtime.seeding import derive_seed, seeded_host
 from lean_trainer.sampling import LocalSampler, Sampler, SamplingSettings
 from lean_trainer.sampling.subclasses import send_named_weights
@@ -60,25 +60,24 @@ class Rollouts:
         self.sampler: Any = sampler
         self.environment = environment
         self.rewards = Rewards(rewards, config.reward_weights)
-        # What the agent or the environment returns is logged as a reward of this name.
-        self.own_reward = "agent" if agent else "environment" if environment else None
-        if self.own_reward in self.rewards.functions:
-            raise UsageError(f"A reward can't be named '{self.own_reward}', which another is logged as.")
         toolbox, plain = Toolbox(tools) if tools else None, without_peft(model)
         schemas = toolbox.schemas if toolbox else None
         self.prompts = Prompts(self.tokenizer, plain.config, config, template_arguments, schemas)
-        self.codec = Codec(self.prompts, plain, response_template)
+        self.chat_format = ChatFormat(self.prompts, plain, response_template)
         self.has_turns = bool(agent or environment or tools)
         self.max_turns = (config.max_turns or DEFAULT_MAX_TURNS) if self.has_turns else 1
         self._agent: Agent = agents.reply_once
+        self.own_reward: str | None = None  # what the agent or the environment returns is logged as this reward
         if agent:
-            self._agent = partial(agents.run_own_agent, agent)
+            self._agent, self.own_reward = partial(agents.run_own_agent, agent), "agent"
         elif environment:
-            self._agent = partial(agents.play_environment, environment, self.max_turns)
+            self._agent, self.own_reward = partial(agents.play_environment, environment, self.max_turns), "environment"
         elif toolbox:
             self._agent = partial(agents.use_tools, toolbox, self.max_turns)
+        if self.own_reward in self.rewards.functions:
+            raise UsageError(f"A reward can't be named '{self.own_reward}', which another is logged as.")
         if toolbox or response_template:
-            self.codec.tool_calls  # noqa: B018 - refuses now a template whose calls can't be read
+            self.chat_format.tool_calls  # noqa: B018 - refuses now a template whose calls can't be read
 
     def sample(
         self, learner: Learner, rows: Sequence[Any], *, step: int, numbers: Sequence[int] | None = None
@@ -139,29 +138,31 @@ class Rollouts:
         for row in rows:
             if not (isinstance(row.row, Mapping) and row.row.get("prompt")):
                 self.check(row.row, row.number, "the data")
-            transcript = partial(Transcript, self.codec, row, openings=dict[str, Prompt](), is_own_agent=is_own_agent)
-            episodes += [RunningEpisode(row.row, transcript(sample)) for sample in range(size)]
+            openings: dict[str, Prompt] = {}
+            for sample in range(size):
+                transcript = Transcript(self.chat_format, row, sample, openings, is_own_agent=is_own_agent)
+                episodes.append(RunningEpisode(row.row, transcript))
         self.rewards.check(rows[0].row)
         settings = SamplingSettings(
             group_size=size,
             max_new_tokens=config.max_new_tokens,
             temperature=config.temperature if temperature is None else temperature,
-            stop_token_ids=self.codec.stop_ids,
+            stop_token_ids=self.chat_format.stop_ids,
             stop_strings=config.stop_strings,
         )
         # With these two the sampler's log-probabilities are part of the loss, so even their rounding must repeat.
         lockstep = config.max_lag > 0 or config.importance_cap is not None
         timeout = config.step_timeout or DEFAULT_STEP_TIMEOUT
-        runner = Runner(self._agent, episodes, self.rewards.loop, timeout=timeout, lockstep=lockstep)
+        scheduler = EpisodeScheduler(self._agent, episodes, self.rewards.loop, timeout=timeout, lockstep=lockstep)
         try:
-            requests = runner.start(None if is_own_agent else [row.seed for row in rows])
+            requests = scheduler.start(None if is_own_agent else [row.seed for row in rows])
             if self.max_turns > 1 and isinstance(self.sampler, LocalSampler):
                 shortest = min((len(request.prompt) for request in requests), default=0)
-                self.sampler.converse(requests, settings, runner, self._cache_room(shortest))
+                self.sampler.converse(requests, settings, scheduler, self._cache_room(shortest))
             else:
-                converse(self.sampler, requests, settings, runner)
+                converse(self.sampler, requests, settings, scheduler)
         finally:
-            runner.close()
+            scheduler.close()
         return [self._finished(episodes[first : first + size]) for first in range(0, len(episodes), size)]
 
     def _cache_room(self, shortest_prompt: int) -> int:
@@ -192,17 +193,8 @@ class Rollouts:
     ) -> list[Group]:
         """Call the rewards once, on all episodes that weren't lost. `seeded(seed)` seeds the global generators."""
         kept = [(each, row) for row, group in zip(rows, groups, strict=True) for each in group if not each.error]
-        try:
-            with seeded(derive_seed("reward", rows[0].seed if rows else 0)):
-                self._call_rewards([episode for episode, _ in kept], [row.row for _, row in kept])
-        except RewardFailed as error:
-            names = ", ".join(short_row_name(row.row, row.number) for row in rows)
-            where = f"It was given the completions of {names:.400}."
-            if error.completion is not None:
-                episode, row = kept[error.completion]
-                text = "".join(str(message.get("content")) for message in episode.messages)
-                where = f"It was scoring {text!r:.300}, a completion of {short_row_name(row.row, row.number)}."
-            raise TrainingError(f"{error} {where}") from error.__cause__
+        with seeded(derive_seed("reward", rows[0].seed if rows else 0)):
+            self._call_rewards([episode for episode, _ in kept], [row.row for _, row in kept])
         for group in groups:
             self.rewards.add_up(group)
         return groups
@@ -228,18 +220,14 @@ def with_rows(groups: list[Group], rows: Sequence[SeededRow]) -> list[Group]:
 
 
 def _as_reward(result: Any) -> float | None:
-    if result is not None and (not hasattr(result, "__float__") or getattr(result, "ndim", 0)):
+    if result is not None and (not hasattr(result, "__float__") or getattr(result, "ndim", None)):
         raise TrainingError(f"The agent must return its reward as a number, or None, not {result!r:.80}.")
     return None if result is None else float(result)
 
 
 def _check_episodes(config: GRPOConfig, agent: Any, environment: Any, tools: Any, response_template: Any) -> None:
-    if (
-        len(
-            given := [name for name, part in (("agent", agent), ("environment", environment), ("tools", tools)) if part]
-        )
-        > 1
-    ):
+    given = [name for name, part in (("agent", agent), ("environment", environment), ("tools", tools)) if part]
+    if len(given) > 1:
         raise UsageError(f"`{given[0]}` and `{given[1]}` each say how an episode goes. Pass one, not both.")
     if agent is not None and (not callable(agent) or isinstance(agent, type)):
         raise UsageError(f"`agent` must be a function such as `async def agent(policy, row)`, not {agent!r:.100}.")

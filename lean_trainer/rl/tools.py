@@ -1,9 +1,12 @@
-"""Tools: reading the calls in a reply, and answering them with the user's functions."""
+"""Tools: reading the calls in a reply, answering them with the user's functions, and a calculator."""
 
+import ast
 import inspect
 import json
+import operator
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
@@ -12,11 +15,25 @@ from lean_trainer.data.chat.messages import Message, with_arguments
 from lean_trainer.data.chat.renderer import renderer_of
 from lean_trainer.data.chat.template import QUESTION
 from lean_trainer.errors import TrainingError, UsageError, masked
-from lean_trainer.rl.answers.reasoning import reply_after_reasoning
+from lean_trainer.rl.answers import reply_after_reasoning
 
 TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 FORM = 'a call must be JSON such as {"name": ..., "arguments": {...}}'
 ToolCall = dict[str, Any]  # as in transformers' messages. One that can't be read has an `error`, and no name.
+
+# The calculator's limits and operations.
+MAX_CHARACTERS, MAX_BITS = 200, 1000
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
 
 
 class ToolCallParser:
@@ -133,3 +150,35 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
         raise UsageError(
             f"The tool {function.__name__} can't be described: {error} It needs type hints, and a docstring with Args."
         ) from None
+
+
+def calculator(expression: str) -> str:
+    """Work out an arithmetic expression.
+
+    Args:
+        expression: Numbers, brackets and + - * / // % **, such as "(17 + 4) * 2.5".
+    """
+    text = str(expression).strip()
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the expression has more than {MAX_CHARACTERS} characters")
+    value = _calculate(ast.parse(text, "expression", mode="eval").body)
+    return str(value.numerator) if value.denominator == 1 else f"{float(value):.12g}"
+
+
+def _calculate(node: ast.expr) -> Fraction:
+    """It walks the syntax tree, so nothing that a model writes is run as code."""
+    match node:
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            result = Fraction(str(number))
+        case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+            result = OPERATORS[type(op)](_calculate(operand))
+        case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+            first, second = _calculate(left), _calculate(right)
+            if isinstance(op, ast.Pow) and abs(second) > MAX_BITS:
+                raise ValueError("the power is too large")
+            result = Fraction(OPERATORS[type(op)](first, second))
+        case _:
+            raise ValueError("only numbers, brackets and + - * / // % ** can be used")
+    if max(result.numerator.bit_length(), result.denominator.bit_length()) > MAX_BITS:
+        raise ValueError("the result has too many digits")
+    return result

@@ -60,13 +60,12 @@ class Exchange:
         return self.ids + self.completion.token_ids
 
 
-class Codec:
+class ChatFormat:
     """What all of a run's episodes share to turn messages into tokens, and tokens into messages."""
 
     def __init__(self, prompts: Prompts, model: Any, response_template: Any) -> None:
         self.prompts, self.tokenizer, self.response_template = prompts, prompts.tokenizer, response_template
         self.stop_ids = tuple(stop_token_ids(self.tokenizer, model.generation_config.eos_token_id))
-        self.vocabulary = model.config.get_text_config().vocab_size
 
     @cached_property
     def tool_calls(self) -> ToolCallParser:
@@ -96,9 +95,9 @@ class Transcript:
     """`openings` is shared by a group, so that a prompt is rendered once."""
 
     def __init__(
-        self, codec: Codec, row: SeededRow, sample: int, openings: dict[str, Prompt], *, is_own_agent: bool
+        self, chat_format: ChatFormat, row: SeededRow, sample: int, openings: dict[str, Prompt], *, is_own_agent: bool
     ) -> None:
-        self._codec, self._prompts, self._row, self._sample = codec, codec.prompts, row, sample
+        self._format, self._prompts, self._row, self._sample = chat_format, chat_format.prompts, row, sample
         self._openings, self._is_own_agent = openings, is_own_agent
         self._exchanges: list[Exchange] = []
         self._seeds: Counter[int] = Counter()
@@ -127,21 +126,21 @@ class Transcript:
 
     def complete(self, exchange: Exchange, completion: Completion) -> Any:
         """Note the sampled reply, and return what the agent gets."""
-        call, codec = exchange.call, self._codec
-        exchange.completion, exchange.text = completion, codec.reply_text(exchange.ids, completion.token_ids)
+        call = exchange.call
+        exchange.completion, exchange.text = completion, self._format.reply_text(exchange.ids, completion.token_ids)
         self._cut_off |= not completion.finished
         if call.messages is None:
             return replace(completion, token_ids=list(completion.token_ids), logprobs=list(completion.logprobs))
         message: Message = {"role": "assistant", "content": exchange.text}
         if call.tools:
-            message |= codec.tool_calls.parse(exchange.text, completion.token_ids, exchange.ids, call.tools)
+            message |= self._format.tool_calls.parse(exchange.text, completion.token_ids, exchange.ids, call.tools)
         exchange.history = [_identity(each) for each in (*call.messages, message)]
         return message
 
     def _from_tokens(self, call: Call) -> Exchange:
-        ids, decode = call.token_ids or [], self._codec.tokenizer.decode
-        if not ids or min(ids) < 0 or max(ids) >= self._codec.vocabulary:
-            raise BadCall(f"generate() needs one or more token ids, each below {self._codec.vocabulary}.")
+        ids, decode = call.token_ids or [], self._format.tokenizer.decode
+        if not ids or min(ids) < 0 or max(ids) >= self._prompts.vocabulary:
+            raise BadCall(f"generate() needs one or more token ids, each below {self._prompts.vocabulary}.")
         if parent := self._longest(lambda each: ids[: len(each.all_ids)] == each.all_ids):
             shown = [{"role": "user", "content": decode(ids[len(parent.all_ids) :])}]
             return Exchange(call=call, parent=parent, opening=parent.opening, shown=shown, ids=ids)
@@ -188,13 +187,13 @@ class Transcript:
     def _fitted(self, parent: Exchange, messages: list[Message]) -> tuple[list[Message], list[int]]:
         """The messages and their tokens. Tools' results are cut if they would leave no room for a reply."""
         if (longest := self._prompts.longest_episode) is None:
-            return messages, self._codec.continuation(parent, messages)
+            return messages, self._format.continuation(parent, messages)
         room = longest - len(parent.all_ids)
         # Tokenising takes hundreds of bytes for each character, so a long text is read only until it overflows.
         characters = 8 * max(room, 1)
         while True:
             shown = [_cut(message, characters) for message in messages]
-            ids = self._codec.continuation(parent, shown)
+            ids = self._format.continuation(parent, shown)
             if len(ids) >= room or shown == messages:
                 break
             characters *= 2
@@ -206,7 +205,7 @@ class Transcript:
         while len(ids) > wanted > 0 and characters and is_rest_whole:
             characters = int(characters * min(0.9, wanted / len(ids)))
             shown = [_cut(each, characters) if each["role"] == "tool" else each for each in messages]
-            ids = self._codec.continuation(parent, shown)
+            ids = self._format.continuation(parent, shown)
         self._cut_off = True
         return shown, ids
 

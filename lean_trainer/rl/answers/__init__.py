@@ -3,13 +3,18 @@
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from lean_trainer.errors import UsageError
-from lean_trainer.rl.answers.final_answer import hash_marks, last_statement, marked_answers, reply_of
+from lean_trainer.rl.answers.final_answer import (
+    hash_marks,
+    last_statement,
+    marked_answers,
+    reply_after_reasoning,
+    reply_of,
+)
 from lean_trainer.rl.answers.math_worker import equivalent
-from lean_trainer.rl.answers.reasoning import reply_after_reasoning
 from lean_trainer.rl.answers.values import WORD, Value, counted_nouns, read_formula, read_number, tidy
 
 __all__ = ["answer_reward", "format_reward", "reply_after_reasoning"]
@@ -32,11 +37,7 @@ def answer_reward(
     completions: list[Any], answer: list[Any], prompts: list[Any] | None = None, **_: Any
 ) -> list[float | None]:
     """1 if the final answer, after '####' or in a box, is right. With no mark, the reply's last number counts."""
-    cases = zip(completions, answer, prompts or [""] * len(completions), strict=True)
-    return [
-        None if gold is None else float(_is_right(_reply(completion), _gold(gold), _question(prompt)))
-        for completion, gold, prompt in cases
-    ]
+    return _scores(_is_right, completions, answer, prompts)
 
 
 def format_reward(
@@ -45,9 +46,15 @@ def format_reward(
     """Half for one '####' answer of the gold's kind, and half for ending on such a line."""
     if answer is None:
         return [_format_score(_reply(completion), None, "") for completion in completions]
-    cases = zip(completions, answer, prompts or [""] * len(completions), strict=True)
+    return _scores(_format_score, completions, answer, prompts)
+
+
+def _scores(
+    judge: Callable[[str, Gold, str], float], completions: list[Any], golds: list[Any], prompts: list[Any] | None
+) -> list[float | None]:
+    cases = zip(completions, golds, prompts or [""] * len(completions), strict=True)
     return [
-        None if gold is None else _format_score(_reply(completion), _gold(gold), _question(prompt))
+        None if gold is None else float(judge(_reply(completion), _gold(gold), _question(prompt)))
         for completion, gold, prompt in cases
     ]
 

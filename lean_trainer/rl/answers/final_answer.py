@@ -1,13 +1,25 @@
-"""Choosing the final answer out of a reply. Every pattern here must take time in proportion to the reply's length."""
+"""Finding the reply after the reasoning, and its final answer. No pattern here may take more than linear time."""
 
 import re
 from typing import NamedTuple
 
-from lean_trainer.rl.answers.reasoning import reply_after_reasoning
-from lean_trainer.rl.answers.values import DOUBT, HEDGE, MAX_ANSWER, VERDICT, WORD, tidy
+from lean_trainer.rl.answers.values import DISBELIEF, DOUBT, HEDGE, MAX_ANSWER, VERDICT, WORD, tidy
 
 MAX_REPLY = 50_000  # characters, after the reasoning
 MAX_MARKS = 100
+
+# What opens the reasoning, and what the reply follows.
+TAGS = {
+    r"<(?:seed:)?(?:think|thinking|reasoning)>": r"</(?:seed:)?(?:think|thinking|reasoning)>",  # Qwen, DeepSeek, GLM
+    r"\[THINK\]": r"\[/THINK\]",  # Mistral
+    r"<\|channel>(?:thought)?": r"<channel\|>",  # Gemma 4
+    r"<\|channel\|>": r"<\|channel\|>final[^\n]{0,30}?<\|message\|>",  # gpt-oss, whose other channels are no reply
+    r"to=self<\|message\|>": r"to=user<\|message\|>",  # Muse
+    r"<\|content_thinking\|>": r"<\|content_text\|>",  # Inkling
+}
+OPENING, CLOSING = re.compile("|".join(TAGS)), re.compile("|".join(TAGS.values()))
+# A tag that ends the prompt, or that starts the model's turn. One inside a sentence is only an instruction.
+OPENED_BY_PROMPT = re.compile(rf"(?:{OPENING.pattern})\s*\Z|(?<=[\n>])(?:{OPENING.pattern})[^<>]*\Z")
 
 HASHES = re.compile(r"(?<!#)####(?!#)[\s*]*+(?:(?:the )?(?:final )?answer\b(?: is\b)?[\s*:]*+)?(.*)", re.I)
 NO_ANSWER = re.compile(r"#|<[a-z ]*>['\"`]", re.I)  # after '####': more hashes, or the instruction being quoted
@@ -26,7 +38,7 @@ HEDGE_BEFORE = re.compile(
 HEDGE_AFTER = re.compile(
     rf"\W*(?:{DOUBT})\b"  # 'or ...'
     rf"|\W*(?:(?:this|that|which|it|is|was) ){{0,3}}(?:{VERDICT})\b(?! \w+s\b)"  # 'That is wrong'
-    rf"|.*?\b(?:{DOUBT}|actually|wait)\W+(?:[a-z']+\W+){{0,2}}\d"  # 'Wait, it is 73'
+    rf"|.*?\b(?:{DOUBT}|actually|wait)\W++(?:[a-z']++\W++){{0,2}}\d"  # 'Wait, it is 73'
     r"|[\s,]+[\d.]+(?:[,\n]|\Z)",  # a list of guesses
     re.I | re.S,
 )
@@ -40,10 +52,22 @@ class Mark(NamedTuple):
     answer: str
 
 
+def reply_after_reasoning(text: str) -> str:
+    """What follows the reasoning. It is empty if the reasoning never closes.
+
+    A sampled text has a `prefix`, the end of its prompt, which tells whether the chat template opened the reasoning.
+    """
+    opened = OPENED_BY_PROMPT.search(getattr(text, "prefix", ""))
+    *reasoning, reply = CLOSING.split(opened[0] + text if opened else text)
+    if OPENING.search(reply):
+        return ""
+    return reply.lstrip() if reasoning else reply
+
+
 def reply_of(text: str) -> str:
     """What follows the reasoning, less control tokens such as <|END_RESPONSE|>. Empty if it is too long to read."""
     reply = reply_after_reasoning(text)
-    if len(reply) > MAX_REPLY or len(re.findall(r"####|\\boxed|\\fbox|(?i:answer is)", reply)) > MAX_MARKS:
+    if len(reply) > MAX_REPLY or len(re.findall(r"####|\\boxed|\\fbox|(?i:answer(?: is|\**+:))", reply)) > MAX_MARKS:
         return ""
     return re.sub(r"<\|\w+\|>", "", reply).strip()
 
@@ -77,7 +101,8 @@ def marked_answers(reply: str, *, in_words: bool = False) -> list[str]:
     while marks and len(WORD.findall(reply[marks[-1].end : chosen[0].start])) <= 1:
         chosen.insert(0, marks.pop())
     start, end = chosen[0].start, chosen[-1].end
-    if HEDGE_BEFORE.search(reply[max(start - 30, 0) : start]) or HEDGE_AFTER.match(reply[end : end + 80]):
+    before, after = reply[max(start - 80, 0) : start], reply[end : end + 80]
+    if HEDGE_BEFORE.search(before[-30:]) or DISBELIEF.search(before) or HEDGE_AFTER.match(after):
         return [""]
     return list(dict.fromkeys(mark.answer for mark in chosen))
 

@@ -22,7 +22,7 @@ WAIT_SECONDS = 120.0  # for a worker that is starting, or stuck without using th
 MEMORY_BYTES = 2**30
 
 
-class Worker:
+class MathWorker:
     """Starts the process on first use, and again after it dies. Threads take turns."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Worker:
         return json.loads(line) if line else None
 
 
-WORKER = Worker()
+WORKER = MathWorker()
 atexit.register(WORKER.stop)
 os.register_at_fork(after_in_child=WORKER.reset)  # A forked child must not share its parent's pipes.
 

@@ -13,6 +13,14 @@ WORD = re.compile(r"(?<![\w\\])(?<!\\begin\{)(?<!\\end\{)(?!(?:sqrt|sin|cos|tan|
 DOUBT = r"or|maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also )?be"
 VERDICT = r"wrong|incorrect|false|not (?:right|correct|it|the answer)"
 HEDGE = re.compile(rf"\b(?:{DOUBT}|{VERDICT}|not|\w+n't|never|either|at least|at most|up to)\b", re.I)
+# A clause that is only reported, in order to doubt it: 'I doubt it is', 'I don't think that the answer is'.
+DISBELIEF = re.compile(
+    r"(?:\b(?<!no )(?<!without )(?<!without a )(?:doubt(?:s|ed|ful)?|den(?:y|ies)|unlikely|unsure|no way)"
+    r"|(?:not|n['\u2019]t|never) (?:\w+ )?(?:think|believe|say|claim|mean|sure|certain|true|the case)"
+    rf"|\b(?:{VERDICT}|impossible|a mistake) (?:that|to (?:think|say|claim)))"
+    r"\b(?:(?!\b(?:but|so)\b)[^.!?,;:\n])*+\Z",
+    re.I,
+)
 
 # Applied in order, these leave one spelling for each thing.
 SPELLINGS = [
@@ -93,7 +101,7 @@ _FILLER = (
     rf"(?:for )?(?:an?|the) (?:(?:\w+ )?{_AMOUNT}|(?:total|combined) \w+) of|exactly|about|approximately|around|each"
     r"|only|just|still|now|then|also|therefore|equal to|worth|another|an additional|an extra"
 )
-LEAD_IN = re.compile(rf"(?:{'|'.join(_LEAD_INS)})(?: ?\b(?:{_FILLER}))* ?\Z", re.I)
+LEAD_IN = re.compile(rf"(?:{'|'.join(_LEAD_INS)})(?> ?\b(?:{_FILLER}))* ?\Z", re.I)
 
 # What may stand right after it: a unit, which is a plural or is listed, or a phrase such as 'in all' or 'are left'.
 SHORT_UNITS = {
@@ -101,8 +109,13 @@ SHORT_UNITS = {
     **{"mg": "milligram", "g": "gram", "kg": "kilogram", "lb": "pound", "oz": "ounce", "ft": "foot", "feet": "foot"},
     **{"s": "second", "sec": "second", "min": "minute", "h": "hour", "hr": "hour"},
 }
+# Verbs that look like plurals, as in '72 fails'. One is a unit only if the question counts it.
+_NO_PLURAL = (
+    r"(?:is|as|was|has|this|does|seems|looks|appears|sounds|fails|misses|errs|loses|lies|differs|disagrees|contradicts"
+    r"|violates|misleads|sucks|stinks|(?:over|under|mis)(?:shoots|counts|states|estimates))$"
+)
 UNIT = re.compile(
-    rf"(?!(?:is|as|was|has|this|does|seems|looks)$){_WORD}(?<=[^su]s)|{'|'.join([*SHORT_UNITS, *SHORT_UNITS.values()])}"
+    rf"(?!{_NO_PLURAL}){_WORD}(?<=[^su]s)|{'|'.join([*SHORT_UNITS, *SHORT_UNITS.values()])}"
     r"|[a-z]*(?:men|people|children|fish)|teeth|sheep|deer|geese|mice|fruit|dice|year|mile|inch|pair"
     r"|[ap]\.?m|[cf]|bc|ad|[b-df-hj-np-tv-xz]{2,3}"  # mph, kWh, the end of 72nd
 )
@@ -194,7 +207,7 @@ def _number_of(match: re.Match[str]) -> Fraction | None:
 
 def _leads_in(words: str) -> bool:
     nearest = re.sub(r"not \w+ is$", "", " ".join(words.split()[-3:]))  # 'the number not sold is' denies no number
-    return bool(LEAD_IN.search(words)) and not HEDGE.search(nearest)
+    return bool(LEAD_IN.search(words)) and not HEDGE.search(nearest) and not DISBELIEF.search(words)
 
 
 def _unit_of(words: str, nouns: Collection[str], *, is_singular: bool = False) -> str | None:
@@ -205,7 +218,7 @@ def _unit_of(words: str, nouns: Collection[str], *, is_singular: bool = False) -
     clause = re.split(r"[.!] |,? (?:which|who|because|since|as|so|when|if)\b", words)[0]
     parts = re.findall(r"[^ ,()]+", re.sub(r"(?<=[a-z]{2})-|-(?=[a-z]{2})", " ", clause))
     for place, word in enumerate(parts[:4]):  # Up to three words may come first, as in '72 more red clips'.
-        is_word = len(word) > 2 and re.fullmatch(rf"(?!and$|not$|{_BE}){_WORD}", word)
+        is_word = len(word) > 2 and re.fullmatch(rf"(?!and$|not$|{_BE}|{_NO_PLURAL}){_WORD}", word)
         if word.removesuffix("s") in nouns or UNIT.fullmatch(word) or (is_word and is_singular):
             rest = " ".join(parts[place + 1 :])
             if MORE_ARITHMETIC.search(rest) or (rest.startswith("is ") and not PHRASE.match(rest)):

@@ -42,7 +42,7 @@ class RunningEpisode:
     paused: dict[Exchange, int] = field(default_factory=dict)  # the contexts whose cache the sampler keeps for it
 
 
-class Runner:
+class EpisodeScheduler:
     """The sampler's `Dialogue`. Agents run on the event loop, and all else here on the sampler's thread.
 
     In `lockstep` the episodes take each turn together, so that the sampler's batches, and with them its rounding, don't
@@ -69,7 +69,8 @@ class Runner:
         if group_seeds is None:
             return list(filter(None, self.answers(wait=True, gather=GATHERING_SECONDS).values()))
         self._receive(math.inf)
-        requests, size = [], len(self._episodes) // len(group_seeds)
+        requests: list[Request] = []
+        size = len(self._episodes) // len(group_seeds)
         groups = itertools.groupby(
             self._requests().items(), key=lambda item: self._indices[self._sampling[item[0]][0]] // size
         )
