@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lean_trainer.data import load_splits
-from lean_trainer.data.chat.template import read_template_arguments, require_used, set_chat_template
-from lean_trainer.data.files.rows import iter_rows, row_at, row_name
+from lean_trainer.data.chat.template import ChatTemplate, read_template_arguments, set_chat_template
+from lean_trainer.data.dataset import iter_rows, row_at, row_name
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models import add_lora, freeze_towers, is_decoder, is_peft, max_positions
 from lean_trainer.models.loading import load_config, load_model, load_tokenizer
@@ -71,7 +71,7 @@ def load_chat_tokenizer(config: DecoderFlags, strategy: Strategy, *, built_in: F
         load = partial(load_tokenizer, strategy=strategy, trust_remote_code=config.trust_remote_code)
         set_chat_template(tokenizer, config.chat_template, load)
     arguments = read_template_arguments(config.template_arguments)
-    require_used(tokenizer, arguments)
+    ChatTemplate(tokenizer, arguments)  # refuses an argument that the template never reads
     return tokenizer, arguments
 
 
