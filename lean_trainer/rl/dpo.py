@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lean_trainer.data.files.rows import row_at, row_name
+from lean_trainer.data.dataset import row_at, row_name
 from lean_trainer.data.loader import Batch
 from lean_trainer.data.rows import SIDES
 from lean_trainer.data.tokenize import PreferenceEncoder

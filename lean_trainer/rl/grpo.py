@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lean_trainer.data.files.rows import hash_rows
+from lean_trainer.data.dataset import hash_rows
 from lean_trainer.data.loader import Batch, read_batch
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.learner import Learner

@@ -6,10 +6,10 @@ from typing import Any
 
 from lean_trainer.data.chat.messages import Chat
 from lean_trainer.data.chat.renderer import renderer_of
+from lean_trainer.data.dataset import is_arrow, iter_rows
 from lean_trainer.data.encoding import Encoded, Tokenized, encode_rows, readable_again
-from lean_trainer.data.files.rows import is_arrow, iter_rows
 from lean_trainer.data.prompts import prompt_row, prompt_rows
-from lean_trainer.data.rows import BadRow, Row, UnwantedRow
+from lean_trainer.data.rows import BadRow, RowReader, UnwantedRow
 from lean_trainer.errors import UsageError
 from lean_trainer.models.structure import max_positions
 from lean_trainer.rl.config import GRPOConfig
@@ -96,7 +96,7 @@ def prepare_prompts(
     rows, renderer = readable_again(rows), renderer_of(tokenizer)
     prompts = Prompts(tokenizer, model_config, config, template_arguments, tools)
 
-    def encode(row: Row) -> Encoded:
+    def encode(row: RowReader) -> Encoded:
         try:
             ids = prompts.of(prompt_row(row, renderer, instruction)).ids
         except PromptTooLong:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lean_trainer.data.chat.renderer import encode_chat
-from lean_trainer.data.files.rows import short_row_name
+from lean_trainer.data.dataset import short_row_name
 from lean_trainer.errors import Interrupted, TrainingError, UsageError
 from lean_trainer.models.loading import Name, load_model, load_tokenizer
 from lean_trainer.models.structure import max_positions

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from lean_trainer.data.files.rows import row_name
+from lean_trainer.data.dataset import row_name
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.learner import Learner
 from lean_trainer.models.loading import text_tokenizer

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lean_trainer.data.chat.continuation import ChatContinuation, plain_continuation
 from lean_trainer.data.chat.messages import Message
-from lean_trainer.data.files.rows import row_name
+from lean_trainer.data.chat.replies import ChatContinuation, plain_continuation
+from lean_trainer.data.dataset import row_name
 from lean_trainer.data.rows import BadRow, check_size
 from lean_trainer.errors import UsageError
 from lean_trainer.models.stop_tokens import stop_token_ids
