@@ -67,7 +67,7 @@ def ours(job: Job, meter: Meter, *, turns: int) -> None:
         strategy=strategy,
         callbacks=[tick],
     )
-    trainer.rollouts.codec.stop_ids = ()
+    trainer.rollouts.chat_format.stop_ids = ()
     meter.start()
     trainer.fit()
 

@@ -91,7 +91,7 @@ def grpo(job: Job, meter: Meter, **options: Any) -> None:
         strategy=strategy,
         callbacks=[tick],
     )
-    trainer.rollouts.codec.stop_ids = ()
+    trainer.rollouts.chat_format.stop_ids = ()
     meter.start()
     trainer.fit()
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from lean_trainer import FSDP2CP, TP, Learner
 from lean_trainer.kernels import CpuKernels, CudaKernels
 from lean_trainer.objectives import causal_lm
-from lean_trainer.objectives.causal_lm.attention import ATTENTION_NAME
+from lean_trainer.objectives.causal_lm.packing import ATTENTION_NAME
 from lean_trainer.objectives.causal_lm.probe import enable_packing
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256, "max_position_embeddings": 8192}

@@ -210,8 +210,26 @@ def test_the_sampler_follows_an_unmerged_adapter(layout, quantize):
         assert max(gaps) < 1e-4
 
 
-def share_that_reaches_the_sampler(model, words, *, lr):
-    """Regress the change in the sampler's log-probabilities on the policy's, which plain fp32 peft gives."""
+def logprobs_of_both(model, copy, words):
+    ids = torch.tensor([words(f"Name {number} animals: cat, dog and").input_ids for number in range(8)])
+    exact = {name: tensor.float() for name, tensor in model.named_parameters()}
+    outputs = copy(ids), torch.func.functional_call(model, exact, ids)
+    return [output.logits.float().log_softmax(-1).flatten() for output in outputs]
+
+
+def layer_outputs_of_both(model, copy, words):
+    """In a deep model bf16's noise in the logits is three times the update, so each layer is given the same input."""
+    generator, pairs = torch.Generator().manual_seed(0), []
+    for name, layer in model.get_base_model().named_modules():
+        if hasattr(layer, "lora_A"):
+            rows = torch.randn(8, layer.in_features, generator=generator).bfloat16()
+            exact = {key: tensor.float() for key, tensor in layer.named_parameters()}
+            pairs.append((copy.get_submodule(name)(rows), torch.func.functional_call(layer, exact, rows.float())))
+    return [torch.cat([output.float().flatten() for output in side]) for side in zip(*pairs, strict=True)]
+
+
+def share_that_reaches_the_sampler(model, words, *, lr, measure=logprobs_of_both):
+    """Regress the change in the sampler's results on that in the policy's, which plain fp32 peft gives."""
     config = GRPOConfig(precision="bf16", lr=lr, max_steps=8, batch_size=2, group_size=4, max_new_tokens=4)
     prompts = [{"prompt": f"Name {number} animals:"} for number in range(16)]
 
@@ -220,14 +238,11 @@ def share_that_reaches_the_sampler(model, words, *, lr):
 
     model = add_lora(model, 16)
     trainer = GRPOTrainer(model, config, tokenizer=words, rewards=reward, train_data=prompts)
-    ids = torch.tensor([words(f"Name {number} animals: cat, dog and").input_ids for number in range(8)])
 
     def both():
         trainer.sampler.sync(trainer.learner)
-        exact = {name: tensor.float() for name, tensor in model.named_parameters()}
         with torch.no_grad():
-            outputs = trainer.sampler._copy.model(ids), torch.func.functional_call(model, exact, ids)
-        return [output.logits.float().log_softmax(-1).flatten() for output in outputs]
+            return measure(model, trainer.sampler._copy.model, words)
 
     before = both()
     trainer.fit()
@@ -243,5 +258,5 @@ def test_small_updates_reach_a_bf16_sampler():
 def test_small_updates_reach_the_sampler_of_a_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, words = load_model(name, strategy=SingleDevice()), transformers.AutoTokenizer.from_pretrained(name)
-    print(share := share_that_reaches_the_sampler(model, words, lr=2e-5))
+    print(share := share_that_reaches_the_sampler(model, words, lr=2e-5, measure=layer_outputs_of_both))
     assert 0.9 < share < 1.1

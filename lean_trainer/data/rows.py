@@ -210,6 +210,3 @@ def check_turns(count: int) -> None:
 
 def too_deep() -> UsageError:
     return UsageError(f"Its lists and objects are nested more than {MAX_DEPTH} deep. Flatten or remove it.")
-
-
-Row = RowReader  # MOVED

@@ -24,8 +24,7 @@ from lean_trainer.rl.tools import Toolbox
 from lean_trainer.rl.transcript import ChatFormat, SeededRow, Transcript
 from lean_trainer.runtime.seeding import derive_seed, seeded_host
 from lean_trainer.sampling import LocalSampler, Sampler, SamplingSettings
-from lean_trainer.sampling.subclasses import send_named_weights
-from lean_trainer.sampling.turns import converse
+from lean_trainer.sampling.protocol import converse, send_named_weights
 
 DEFAULT_MAX_TURNS = 8
 DEFAULT_STEP_TIMEOUT = 300.0

@@ -17,7 +17,7 @@ from lean_trainer.rl.policy import Call, LimitReached, Policy, start_counting_ca
 from lean_trainer.rl.transcript import BadCall, Exchange, Transcript
 from lean_trainer.runtime.threads import EventLoop, place_in
 from lean_trainer.sampling import Completion
-from lean_trainer.sampling.turns import GATHERING_SECONDS, Request
+from lean_trainer.sampling.protocol import GATHERING_SECONDS, Request
 
 Agent = Callable[[Policy, Any], Awaitable[Any]]
 Event = Call | Literal["at work", "returned"]

@@ -14,8 +14,7 @@ from torch.nn import functional as F
 
 from lean_trainer.kernels.portable import DecodingLinear
 from lean_trainer.learner import Learner
-from lean_trainer.models.lora import plain_lora_layers
-from lean_trainer.models.merging import stored_names
+from lean_trainer.models.lora import plain_lora_layers, stored_names
 from lean_trainer.models.quantized import dequantized_weight, is_4bit
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lean_trainer.data.files.rows import row_name
+from lean_trainer.data.dataset import row_name
 from lean_trainer.data.loader import Batch
 from lean_trainer.errors import UsageError
 from lean_trainer.learner.learner import Output

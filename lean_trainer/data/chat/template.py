@@ -231,6 +231,3 @@ def _read_template(path: Path) -> Any:
         return None
     except (OSError, ValueError) as error:
         raise UsageError(f"--chat-template: can't read {path}: {error}") from None
-
-
-require_used = ChatTemplate  # MOVED

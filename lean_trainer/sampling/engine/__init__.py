@@ -10,8 +10,7 @@ import torch
 
 from lean_trainer.kernels.kv_cache import CacheShape
 from lean_trainer.kernels.portable import Kernels
-from lean_trainer.objectives.causal_lm.attention import run_backbone
-from lean_trainer.objectives.causal_lm.packing import build_pack
+from lean_trainer.objectives.causal_lm.packing import build_pack, run_backbone
 from lean_trainer.sampling.drawing import check_prompts
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner

@@ -14,7 +14,7 @@ from lean_trainer.kernels.kv_cache import LayerShape
 from lean_trainer.kernels.scoring import LogitRule
 from lean_trainer.models.overrides import overriding_classes
 from lean_trainer.models.structure import backbone, find_blocks
-from lean_trainer.objectives.causal_lm.attention import run_backbone
+from lean_trainer.objectives.causal_lm.packing import run_backbone
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _attend: ContextVar[Attend] = ContextVar("attend")

@@ -1,1 +1,0 @@
-from lean_trainer.data.chat.replies import ChatContinuation, plain_continuation  # noqa: F401  # MOVED

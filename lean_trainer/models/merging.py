@@ -1,1 +1,0 @@
-from lean_trainer.models.lora import stored_names  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from lean_trainer.sampling.protocol import GATHERING_SECONDS, Dialogue, Request, converse  # noqa: F401  # MOVED
