@@ -25,10 +25,12 @@ _SECRETS_IN_TEXT = [
         r"(authorization['\"]?[:=] ?b?['\"]?(?:bearer|basic|token) |\bbearer (?=[a-z.]*[\d_-]|\w{16}))[\w.~+/=-]+",
         rf"({_SECRET_NAME}['\"]? ?[:=] ?b?['\"])(?!bearer |basic |token )[^'\"\n]+",
         rf"({_SECRET_NAME}=|api[_-]?key: |--[\w-]{{0,40}}{_SECRET_NAME} (?=[a-z]*[\d_-]))[^\s&,)'\"]+",
-        r"(\b)(?:sk-|hf_|gh[pousr]_|github_pat_|xox[abp]-|AIza)(?=[a-z_-]{0,99}\d)[\w-]{20,}",  # well-known keys
+        # A well-known prefix, then 16 characters that are no word. A folder may be named hf_qwen2_sft_seed0_final.
+        r"(\b)(?:sk-|hf_|gh[pousr]_|github_pat_|xox[abp]-|AIza)[\w-]{0,99}?(?-i:(?![a-z]{16}))[a-z\d]{16}[\w-]*",
     )
 ]
-_SHORTEST_KNOWN_SECRET = 8  # a shorter one, such as vLLM's "EMPTY", could be ordinary text
+_WORD = re.compile(r"([a-z]{0,20}([A-Z][a-z]{2,20})*|[A-Z]{1,20})\d{0,2}")  # answer, GoldAnswer, ANSWER, v2
+_SHORTEST_SECRET = 8  # a shorter one, such as vLLM's "EMPTY", could be ordinary text
 _known_secrets: set[str] = set()
 
 
@@ -41,7 +43,7 @@ def masked(text: str) -> str:
     """The text with `***` for passwords, keys and tokens: what looks like one, and what this process was given."""
     known = _known_secrets | {value for name, value in os.environ.items() if is_secret(name, value)}
     for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_KNOWN_SECRET:
+        if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, MASK)
     for pattern in _SECRETS_IN_TEXT:
         text = pattern.sub(rf"\1{MASK}", text)
@@ -55,8 +57,10 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if re.search(f"{_SECRET_NAME}$", name):
         return True
-    is_word = re.fullmatch(r"[a-z_.]+\d?|.{,7}|.*[\s<\[].*", value, re.DOTALL)  # or a tokenizer's token, as "<|end|>"
-    return bool(re.search(r"(^|[_-])(key|token)$", name)) and not is_word
+    if not re.search(r"(^|[_-])(key|token)$", name) or len(value) < _SHORTEST_SECRET:
+        return False
+    is_text = re.search(r"[^!-~]|[<\[]", value)  # spaces, other alphabets, or a tokenizer's token, as "<|end|>"
+    return not is_text and not all(_WORD.fullmatch(part) for part in re.split(r"[_./-]", value))
 
 
 def masked_settings(value: Any, name: str = "") -> Any:
@@ -83,8 +87,8 @@ class UsageError(_MaskedError, ValueError):
 def require_in_range(name: str, value: float | None, *, at_least: float = -math.inf, above: float = -math.inf) -> None:
     """Refuse a number that is too small, infinite or NaN. None means unset, and passes."""
     if value is not None and not (at_least <= value < math.inf and value > above):
-        bound = f"above {above}" if above > at_least else f"at least {at_least}" if at_least > above else "finite"
-        raise UsageError(f"{name} must be {bound}, not {value}.")
+        bound = f"above {above}" if above > at_least else f"at least {at_least}"
+        raise UsageError(f"{name} must be {'finite' if above == at_least else bound}, not {value}.")
 
 
 class TrainingError(_MaskedError, RuntimeError):

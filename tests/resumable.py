@@ -37,7 +37,7 @@ def language_model(folder, layout="single", *, model=None, metrics=None, **optio
 
 def without_curves():
     """Drawing them takes longer than these runs."""
-    return mock.patch("lean_trainer.report.reporter.draw_curves", lambda folder: (folder / "curves.png").touch())
+    return mock.patch("lean_trainer.report.draw_curves", lambda folder: (folder / "curves.png").touch())
 
 
 def fit(trainer, signal_at=None, rank=0):

@@ -79,6 +79,13 @@ def test_a_file_that_the_run_would_replace_is_refused_before_any_update(name):
     assert not checkpoints(Path("work"))
 
 
+def test_the_users_own_config_file_is_not_taken_for_a_runs(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"train_data": "rows.jsonl", "lr": 0.1}')
+    with pytest.raises(UsageError, match=r"holds config\.json"):
+        fit(regressor(tmp_path))
+    assert path.read_text() == '{"train_data": "rows.jsonl", "lr": 0.1}'
+
+
 def test_checkpoints_that_an_earlier_command_kept_stay(tmp_path):
     fit(regressor(tmp_path, save_every=1, keep_last=10))
     for steps in (6, 8):
@@ -190,6 +197,14 @@ def test_a_changed_reward_file_is_refused_and_a_moved_one_is_not(monkeypatch, tm
         grpo("edited.py")
 
 
+def test_a_run_that_failed_before_its_first_step_can_be_mended(tmp_path):
+    options = {"eval_data": regression_rows(2), "eval_every": 2}
+    with pytest.raises(ZeroDivisionError):
+        fit(regressor(tmp_path, callbacks=[lambda *_: 1 / 0], **options))
+    fit(regressor(tmp_path, rows=regression_rows(11), **options))
+    assert checkpoints(tmp_path) == named(4)
+
+
 def test_moving_or_touching_the_inputs_is_no_change(sft):
     sft()
     save_model()
@@ -236,6 +251,20 @@ def test_other_settings_are_still_compared_and_the_error_shows_no_secret(change)
     with pytest.raises(UsageError, match=f"{next(iter(change))} was") as error:
         judged(**change)
     assert "first-" not in str(error.value) and "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["Question", "gold-answer", "GoldAnswer", "réponse_2", "hf_qwen2_sft_lr1e5_seed0_v2"])
+def test_an_ordinary_name_is_no_secret(name):
+    field = "judge_url" if name.startswith("hf_") else "answer_key"
+    judged(**{field: name})
+    assert json.loads(Path("work/config.json").read_text())[field] == name
+    assert str(UsageError(f"There is no {name}.")) == f"There is no {name}."
+
+
+@pytest.mark.parametrize("key", ["k3y-7f9a02c1", "QwErTyUiOpAsDfGh", "hf_" + "aBcD" * 8])
+def test_a_key_under_any_name_is_a_secret(key):
+    judged(answer_key=key)
+    assert json.loads(Path("work/config.json").read_text())["answer_key"] == "***"
 
 
 def test_an_error_that_quotes_a_secret_setting_is_masked():

@@ -182,7 +182,7 @@ def fail_in_the_model(folder):
 
     trainer = regressor(folder, "ddp2", save_every=2, save_buffer_gib=0)
     trainer.model.register_forward_pre_hook(fault)
-    with mock.patch("lean_trainer.trainer.saving.PATIENCE_WITH_UNSAVED_STEPS", timedelta(seconds=1)):
+    with mock.patch("lean_trainer.trainer.progress.PATIENCE_WITH_UNSAVED_STEPS", timedelta(seconds=1)):
         result = outcome(trainer)
     if is_last_rank():  # the other rank is still in its backward pass. A launcher would now end it.
         raise RuntimeError(result)

@@ -13,8 +13,7 @@ from helpers import Regressor, regression_rows
 from matplotlib.image import imread
 from resumable import without_curves
 
-from lean_trainer import Algorithm, TrainConfig, Trainer, TrainingError, UsageError
-from lean_trainer.report import reporter as reporter_module
+from lean_trainer import Algorithm, TrainConfig, Trainer, TrainingError, UsageError, report
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +168,7 @@ def test_terminal_escapes_are_shown_and_not_sent(tmp_path, capsys):
 def test_the_reporter_is_imported_without_the_resource_module(monkeypatch):
     """So that on Windows the strategy's one-line refusal is reached."""
     monkeypatch.setitem(sys.modules, "resource", None)
-    assert "Reporter" in runpy.run_path(reporter_module.__file__)
+    assert "Reporter" in runpy.run_path(report.__file__)
 
 
 @without_curves()

@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +17,15 @@ logger = logging.getLogger("lean_trainer")
 STEM = "frozen"
 
 
-@dataclass(frozen=True)
 class FrozenFiles:
-    """The frozen files of a checkpoint that is in place."""
+    """Those of a checkpoint that is in place. `fingerprint` is this rank's, from when it wrote or read them."""
 
-    folder: Path
-    tensors: dict[str, str]  # each tensor's file
-    checksums: dict[str, str]
-    fingerprint: dict[str, Any]  # of this rank's shards, when they were written or read
+    def __init__(self, folder: Path, tensors: dict[str, str], checksums: dict[str, str], fingerprint: dict[str, int]):
+        self.folder, self.fingerprint = folder, fingerprint
+        self.tensors = {name: file for name, file in tensors.items() if file.startswith(STEM)}
+        self.checksums = {file: checksums[file] for file in self.tensors.values()}
 
-    @classmethod
-    def of(cls, folder: Path, manifest: Mapping[str, Any], fingerprint: dict[str, Any]) -> "FrozenFiles":
-        tensors = {name: file for name, file in manifest["tensors"].items() if file.startswith(STEM)}
-        return cls(folder, tensors, {file: manifest["files"][file] for file in tensors.values()}, fingerprint)
-
-    def holds(self, fingerprint: dict[str, Any]) -> bool:
+    def holds(self, fingerprint: dict[str, int]) -> bool:
         return self.fingerprint == fingerprint and self.tensors.keys() == fingerprint.keys()
 
     def link_into(self, folder: Path) -> bool:
@@ -57,12 +50,7 @@ def frozen_names(learners: Mapping[str, Saved]) -> dict[str, tuple[Saved, str]]:
     }
 
 
-def frozen_tensors(learners: Mapping[str, Saved]) -> Iterator[tuple[str, Tensor]]:
-    for key, (learner, name) in frozen_names(learners).items():
-        yield key, learner.strategy.weight(name)
-
-
-def fingerprint(learners: Mapping[str, Saved]) -> dict[str, Any]:
+def fingerprint(learners: Mapping[str, Saved]) -> dict[str, int]:
     """A sum over the bits of this rank's shards. It notices a callback that changes a frozen weight, as EMA does."""
 
     def bits(tensor: Tensor) -> int:

@@ -23,6 +23,7 @@ from lean_trainer.checkpoint.files import (
     Saved,
     holds_other_files,
     read_manifest,
+    read_records,
     replacing,
     undo_half_replacement,
     writing,
@@ -38,6 +39,7 @@ Record = Mapping[str, Any]
 Export = Callable[[Path], object]
 LOCK, CONFIG, METRICS, CURVES, COMPLETIONS = ".lock", "config.json", "metrics.jsonl", "curves.png", "completions.jsonl"
 FINAL, BEST, BEST_RECORD = "final", "best", "best.json"
+NOT_OURS = "which no run here wrote"
 
 
 @dataclass
@@ -91,10 +93,11 @@ class RunFolder:
             try:
                 loop = read_manifest(path)["loop"]
                 self._compare(loop["settings"], settings, accept)
-                self.writer.frozen = FrozenFiles.of(path, state.load(path, learners), fingerprint(learners))
+                manifest = state.load(path, learners)
             except DamagedCheckpoint as error:
                 damaged[path] = str(error)
                 continue
+            self.writer.frozen = FrozenFiles(path, manifest["tensors"], manifest["files"], fingerprint(learners))
             for each, problem in damaged.items():
                 self._warn(f"{problem}. Falling back to {path.name}.")
                 self.ranks.on_main(partial(_set_aside, each, "damaged"))
@@ -102,7 +105,8 @@ class RunFolder:
         if damaged:
             problems = "; ".join(damaged.values())
             raise UsageError(f"No checkpoint is whole: {problems}. Choose another output_dir to start again.")
-        if self.ranks.on_main((self.path / METRICS).exists):  # an attempt that ended before its first save
+        # An attempt that ended before its first save. If it took no step, there is nothing to lose.
+        if self.ranks.on_main(lambda: any(record["step"] for record in read_records(self.path / METRICS))):
             self._compare(self.config, settings, accept)
             self._warn(f"The run in {self.path} saved no checkpoint, so it starts again.")
         return None
@@ -111,11 +115,10 @@ class RunFolder:
         """The checkpoints, and what config.json holds. It refuses a folder where a run would replace others' files."""
         self._remove_leftovers()
         paths, config = list(self._steps().values()), _read_json(self.path / CONFIG)
-        is_a_run = "train_data" in config if config else bool(paths)
+        is_a_run = {"train_data", "trainable_tensors"} <= config.keys() if config else bool(paths)
         for name in (FINAL, CONFIG, METRICS, CURVES):
-            if os.path.lexists(self.path / name) and (not is_a_run or (name == FINAL and not paths)):
-                reason = "which no run here wrote" if paths else "but no checkpoint to resume"
-                raise UsageError(f"{self.path} holds {name}, {reason}. Move it, or choose another output_dir.")
+            if not is_a_run or (name == FINAL and not paths):
+                self._require_absent(name, NOT_OURS if paths else "but no checkpoint to resume")
         if "folder" in config:
             notes = Notes(**config.pop("folder"))
         else:
@@ -178,12 +181,13 @@ class RunFolder:
         """Before a run first writes a file that not every run does."""
         if name in self.notes.claimed:
             return
-        if os.path.lexists(self.path / name):
-            raise UsageError(
-                f"{self.path} holds {name}, which no run here wrote. Move it, or choose another output_dir."
-            )
+        self._require_absent(name)
         self.notes.claimed.append(name)
         self._write_config()
+
+    def _require_absent(self, name: str, reason: str = NOT_OURS) -> None:
+        if os.path.lexists(self.path / name):
+            raise UsageError(f"{self.path} holds {name}, {reason}. Move it, or choose another output_dir.")
 
     def _write_config(self) -> None:
         _write_json(self.path / CONFIG, self.config | {"folder": asdict(self.notes)})
@@ -196,8 +200,7 @@ class RunFolder:
 
     def save(self, learners: Mapping[str, Saved], loop: dict[str, Any], *, prune: bool, background: bool) -> None:
         path, stored = self.checkpoints / f"step-{loop['step']:06d}", json.loads(json.dumps(loop, default=str))
-        afterwards = self._prune if prune else lambda: None
-        self.writer.save(path, learners, stored, background=background, afterwards=afterwards)
+        self.writer.save(path, learners, stored, background=background, afterwards=self._prune if prune else None)
 
     def _steps(self) -> dict[int, Path]:
         """The checkpoints by step, oldest first."""
@@ -265,10 +268,9 @@ class RunFolder:
             _set_aside(self.path / BEST_RECORD, "earlier")
             aside = _set_aside(self.path / BEST, "earlier")
             self._warn(f"The evaluation has changed, so the best is chosen anew. The best so far is now in {aside}.")
-        better = [
-            steps[step] for step in self._best_steps() if self._cost(_record_of(steps[step])) < self._cost(record)
-        ]
-        return record, better[0] if better else None, steps[max(steps)]
+        best = self._best_steps()
+        is_better = best and self._cost(_record_of(steps[best[0]])) < self._cost(record)
+        return record, steps[best[0]] if is_better else None, steps[max(steps)]
 
     def _best_steps(self) -> list[int]:
         """The earliest of the best checkpoints, or none if none has the metric."""

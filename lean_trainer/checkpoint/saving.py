@@ -18,7 +18,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from lean_trainer.checkpoint import frozen
 from lean_trainer.checkpoint.files import (
     FORMAT,
     MANIFEST,
@@ -30,8 +29,8 @@ from lean_trainer.checkpoint.files import (
     manifest_text,
     require_finite,
 )
-from lean_trainer.checkpoint.frozen import FrozenFiles
-from lean_trainer.errors import TrainingError, UsageError
+from lean_trainer.checkpoint.frozen import STEM, FrozenFiles, fingerprint, frozen_names
+from lean_trainer.errors import UsageError
 from lean_trainer.runtime.ranks import Ranks
 from lean_trainer.strategies.optimizers import optimizer_name
 
@@ -49,133 +48,18 @@ CGROUP_NAMES = {
 }
 
 
-class Save:
-    """`learners` maps a prefix for tensor names to a learner: "" is the one being trained.
-
-    Once the constructor returns, the learners may change. Without a `buffer` it writes the tensors itself.
-    `afterwards` runs in the main rank's thread when the checkpoint is in place. Frozen weights that are still as in
-    `earlier` are linked to, not written.
+class Writer:
+    """Saves one checkpoint after another, in the background where memory allows. Only `close` isn't collective.
 
     The threads use no collective. Each leaves a `.sha256` file beside every file that it has synced, and the main
     rank's thread waits for those, so the checkpoint appears however long the next step takes.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        learners: Mapping[str, Saved],
-        loop: Mapping[str, Any] | None = None,
-        *,
-        buffer: "Buffer | None" = None,
-        earlier: FrozenFiles | None = None,
-        afterwards: Callable[[], object] = lambda: None,
-    ) -> None:
-        strategy = learners[""].strategy
-        self.ranks = strategy.ranks
-        if self.ranks.on_main(partial(holds_other_files, path)):
-            raise UsageError(f"{path} holds other files than a checkpoint. Save to a new folder.")
-        require_finite(strategy, path, optimizer=True)
-        self.folder = Staging(path, strategy)
-        self._checksums: dict[str, str] = {}
-        self._fingerprint = frozen.fingerprint(learners)
-        files = self._write_or_link_frozen(learners, earlier)
-        tensors = ((prefix + name, t) for prefix, learner in learners.items() for name, t in learner.strategy.save())
-        changing = ((name, tensor) for name, tensor in tensors if name not in self._fingerprint)
-        files |= self.folder.write_tensors(changing, "state", keep=buffer.copy if buffer else None)
-        self._manifest = {
-            "format": FORMAT,
-            "steps": learners[""].steps,
-            "loss_scale": strategy.loss_scale and asdict(strategy.loss_scale),
-            "optimizer": strategy.optimizer and optimizer_name(strategy.optimizer),
-            "loop": loop,
-            "tensors": files,
-        }
-        self._names, self._afterwards = sorted(set(files.values())), afterwards
-        self._deadline = math.inf  # when the main rank's thread stops waiting for the other ranks' files
-        self.is_settled = False  # whether all ranks have waited for it
-        self._written = threading.Event()
-        self._thread = threading.Thread(target=self._finish, name="lean_trainer-save", daemon=True)
-        self._thread.start()
-
-    def _write_or_link_frozen(self, learners: Mapping[str, Saved], earlier: FrozenFiles | None) -> dict[str, str]:
-        if not self._fingerprint:
-            return {}
-        is_unchanged = earlier is not None and not self.ranks.agree(not earlier.holds(self._fingerprint))
-        if earlier and is_unchanged and self.ranks.on_main(partial(earlier.link_into, self.folder.path)):
-            self._checksums |= earlier.checksums
-            return dict(earlier.tensors)
-        return self.folder.write_tensors(frozen.frozen_tensors(learners), frozen.STEM)
-
-    def frozen_files(self) -> FrozenFiles:
-        """After `wait`: what the next save can link to."""
-        return FrozenFiles.of(self.folder.target, self._manifest | {"files": self._checksums}, self._fingerprint)
-
-    def is_over(self) -> bool:
-        """Whether the save has ended on all ranks, or failed on one. Collective."""
-        reports = self.ranks.collect((self._thread.is_alive(), self.folder.problem))
-        return any(problem for _, problem in reports) or not any(running for running, _ in reports)
-
-    def wait(self) -> None:
-        """Return when the checkpoint is in place, or raise on all ranks. Collective."""
-        self._written.wait()
-        # NFS can take many seconds to show another node's files, so the checksums are sent here too.
-        for problem, checksums in self.ranks.collect((self.folder.problem, self._checksums.copy())):
-            self._checksums.update(checksums)
-            if problem:
-                self._deadline = 0
-        self._thread.join()
-        self.is_settled = True
-        self.folder.check()
-
-    def wait_alone(self) -> None:
-        """Let this rank's thread end, with no collective. The checkpoint still appears if all ranks wrote theirs."""
-        self._written.wait()
-        self._deadline = min(self._deadline, time.monotonic() + SECONDS_FOR_OTHER_RANKS)
-        self._thread.join()
-
-    def _finish(self) -> None:
-        try:
-            self.folder.flush()
-            for name in self.folder.own_files:
-                self.folder.attempt(partial(self._record_checksum, name), name)
-        finally:
-            self._written.set()
-        if self.ranks.is_main:
-            self.folder.attempt(self._publish)
-
-    def _record_checksum(self, name: str) -> None:
-        self._checksums[name] = file_checksum(self.folder.path / name)
-        if not self.ranks.is_main:
-            self.folder.write_text(f"{name}.sha256", self._checksums[name])
-
-    def _publish(self) -> None:
-        while not self._has_all_checksums():
-            if time.monotonic() > self._deadline:
-                return
-            time.sleep(POLL_SECONDS)
-        for name in self._names:
-            if name not in self.folder.own_files:
-                (self.folder.path / f"{name}.sha256").unlink(missing_ok=True)
-        checksums = {name: self._checksums[name] for name in self._names}
-        self.folder.write_text(MANIFEST, manifest_text(self._manifest, checksums))
-        self.folder.attempt(self.folder.publish)
-        self.folder.attempt(self._afterwards)
-
-    def _has_all_checksums(self) -> bool:
-        for path in self.folder.path.glob("*.sha256"):
-            if path.stem not in self._checksums and len(text := path.read_text()) == CHECKSUM_LENGTH:
-                self._checksums[path.stem] = text
-        return len(self._checksums) == len(self._names)
-
-
-class Writer:
-    """Saves one checkpoint after another, in the background where memory allows. Only `close` isn't collective."""
-
-    def __init__(self, ranks: Ranks, buffer_gib: float | None) -> None:
+    def __init__(self, ranks: Ranks, buffer_gib: float | None = None) -> None:
         self.ranks, self.buffer_gib = ranks, buffer_gib
-        self.frozen: FrozenFiles | None = None  # those of the newest checkpoint
+        self.frozen: FrozenFiles | None = None  # those of the newest checkpoint, which the next one links to
         self.last_save_failed = False
-        self._saving: Save | None = None
+        self._thread: threading.Thread | None = None  # of the last save, until all ranks have waited for it
         self._buffer: Buffer | None = None
         self._reserved = False
 
@@ -187,60 +71,139 @@ class Writer:
         if not self._reserved:
             self._fit_buffer(learners)
 
-    def _fit_buffer(self, learners: Mapping[str, Saved]) -> None:
+    def _fit_buffer(self, learners: Mapping[str, Saved]) -> "Buffer | None":
         """Give all ranks a buffer that holds their part of a snapshot, or give none of them one."""
         self._reserved, size = True, snapshot_bytes(learners)
         if self.ranks.agree(self._buffer is None or self._buffer.size < size):
             self._buffer = None  # so that its memory counts as free
             if fits_everywhere(size, self.buffer_gib, self.ranks):
                 self._buffer = Buffer(size)
+        return self._buffer
 
     def save(
         self,
         path: Path,
         learners: Mapping[str, Saved],
-        loop: Mapping[str, Any],
+        loop: Mapping[str, Any] | None,
         *,
         background: bool,
-        afterwards: Callable[[], object],
+        afterwards: Callable[[], object] | None = None,
     ) -> None:
-        """Take a snapshot, and write it in the background. Without the memory for one, write before returning."""
+        """Take a snapshot, and write it in the background. Without the memory for one, write before returning.
+
+        `afterwards` runs in the main rank's thread, when the checkpoint is in place.
+        """
         self.wait()
-        if background:
-            self._fit_buffer(learners)
-        if buffer := self._buffer if background else None:
+        strategy = learners[""].strategy
+        if self.ranks.on_main(partial(holds_other_files, path)):
+            raise UsageError(f"{path} holds other files than a checkpoint. Save to a new folder.")
+        require_finite(strategy, path, optimizer=True)
+        if buffer := self._fit_buffer(learners) if background else None:
             buffer.clear()
-        self._saving = Save(path, learners, loop, buffer=buffer, earlier=self.frozen, afterwards=afterwards)
+        self._folder, self._fingerprint = Staging(path, strategy), fingerprint(learners)
+        self._checksums: dict[str, str] = {}
+        files = self._write_or_link_frozen(learners)
+        tensors = ((prefix + name, t) for prefix, learner in learners.items() for name, t in learner.strategy.save())
+        changing = ((name, tensor) for name, tensor in tensors if name not in self._fingerprint)
+        files |= self._folder.write_tensors(changing, "state", keep=buffer.copy if buffer else None)
+        self._manifest: dict[str, Any] = {
+            "format": FORMAT,
+            "steps": learners[""].steps,
+            "loss_scale": strategy.loss_scale and asdict(strategy.loss_scale),
+            "optimizer": strategy.optimizer and optimizer_name(strategy.optimizer),
+            "loop": loop,
+            "tensors": files,
+        }
+        self._deadline = math.inf  # when the main rank's thread stops waiting for the other ranks' files
+        self._written = threading.Event()
+        self._thread = threading.Thread(target=self._finish, args=(afterwards,), name="lean_trainer-save", daemon=True)
+        self._thread.start()
         if buffer is None:
             self.wait()
 
+    def _write_or_link_frozen(self, learners: Mapping[str, Saved]) -> dict[str, str]:
+        if not self._fingerprint:
+            return {}
+        earlier = self.frozen
+        is_unchanged = earlier is not None and not self.ranks.agree(not earlier.holds(self._fingerprint))
+        if earlier and is_unchanged and self.ranks.on_main(partial(earlier.link_into, self._folder.path)):
+            self._checksums |= earlier.checksums
+            return dict(earlier.tensors)
+        weights = ((key, learner.strategy.weight(name)) for key, (learner, name) in frozen_names(learners).items())
+        return self._folder.write_tensors(weights, STEM)
+
     def poll(self) -> None:
         """Raise on all ranks if the background save has failed. It doesn't wait for one that is going well."""
-        if self._saving is not None and self._saving.is_over():
+        if self._thread is None:
+            return
+        running, problems = zip(*self.ranks.collect((self._thread.is_alive(), self._folder.problem)), strict=True)
+        if any(problems) or not any(running):
             self.wait()
 
     def wait(self) -> None:
         """Return when the last checkpoint is in place and the old ones are gone, or raise on all ranks."""
-        if self._saving is None:
+        if self._thread is None:
             return
-        try:
-            self._saving.wait()
-            self.last_save_failed, self.frozen = False, self._saving.frozen_files()
-        except TrainingError:
-            self.last_save_failed = self._saving.is_settled
-            raise
-        finally:
-            if self._saving.is_settled:  # if not, another rank failed before it got here, and all will wait again
-                self._saving = None
+        self._written.wait()
+        # NFS can take many seconds to show another node's files, so the checksums are sent here too.
+        # This raises if another rank has failed before it got here, and then all will wait again.
+        for problem, checksums in self.ranks.collect((self._folder.problem, self._checksums.copy())):
+            self._checksums.update(checksums)
+            if problem:
+                self._deadline = 0
+        self._thread.join()
+        self._thread, self.last_save_failed = None, True
+        self._folder.check()
+        self.last_save_failed = False
+        self.frozen = FrozenFiles(self._folder.target, self._manifest["tensors"], self._checksums, self._fingerprint)
 
     def close(self) -> None:
-        """Wait for this rank's thread, and free the buffer."""
-        saving, self._saving = self._saving, None
+        """Free the buffer, and let this rank's thread end. The checkpoint still appears if all ranks wrote theirs."""
+        thread, self._thread = self._thread, None
         self._buffer, self._reserved = None, False
-        if saving is not None:
-            saving.wait_alone()
-            if saving.folder.problem:
-                logger.warning("Can't write %s.", saving.folder.problem)
+        if thread is not None:
+            self._written.wait()
+            self._deadline = min(self._deadline, time.monotonic() + SECONDS_FOR_OTHER_RANKS)
+            thread.join()
+            if self._folder.problem:
+                logger.warning("Can't write %s.", self._folder.problem)
+
+    # In the thread
+
+    def _finish(self, afterwards: Callable[[], object] | None) -> None:
+        try:
+            self._folder.flush()
+            for name in self._folder.own_files:
+                self._folder.attempt(partial(self._record_checksum, name), name)
+        finally:
+            self._written.set()
+        if self.ranks.is_main:
+            self._folder.attempt(partial(self._publish, afterwards))
+
+    def _record_checksum(self, name: str) -> None:
+        self._checksums[name] = file_checksum(self._folder.path / name)
+        if not self.ranks.is_main:
+            self._folder.write_text(f"{name}.sha256", self._checksums[name])
+
+    def _publish(self, afterwards: Callable[[], object] | None) -> None:
+        folder, names = self._folder, sorted(set(self._manifest["tensors"].values()))
+        while self._count_checksums() < len(names):
+            if time.monotonic() > self._deadline:
+                return
+            time.sleep(POLL_SECONDS)
+        for name in names:
+            if name not in folder.own_files:
+                (folder.path / f"{name}.sha256").unlink(missing_ok=True)
+        folder.write_text(MANIFEST, manifest_text(self._manifest, {name: self._checksums[name] for name in names}))
+        folder.attempt(folder.publish)
+        if afterwards:
+            folder.attempt(afterwards)
+
+    def _count_checksums(self) -> int:
+        for path in self._folder.path.glob("*.sha256"):
+            if path.stem not in self._checksums and len(text := path.read_text()) == CHECKSUM_LENGTH:
+                self._checksums[path.stem] = text
+        return len(self._checksums)
 
 
 # Memory for a snapshot
@@ -314,7 +277,7 @@ def snapshot_bytes(learners: Mapping[str, Saved]) -> int:
 def _tensor_sizes(learner: Saved) -> Iterator[int]:
     """The size of each tensor that `Strategy.save` gives, in its order, frozen weights aside."""
     strategy = learner.strategy
-    left_out = {name for _, name in frozen.frozen_names({"": learner}).values()}
+    left_out = {name for _, name in frozen_names({"": learner}).values()}
     yield from (spec.nbytes for name, spec in strategy.weight_specs.items() if name not in left_out)
     if strategy.optimizer is None:
         return

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from lean_trainer.checkpoint.files import DamagedCheckpoint, Saved, file_checksum, last_whole, read_manifest
 from lean_trainer.checkpoint.frozen import repair
 from lean_trainer.checkpoint.older import absent_encoders, current_names
-from lean_trainer.checkpoint.saving import Save
+from lean_trainer.checkpoint.saving import Writer
 from lean_trainer.errors import UsageError
 from lean_trainer.runtime.ranks import Ranks
 from lean_trainer.strategies import Strategy
@@ -28,20 +29,19 @@ def save(path: Path, learners: Mapping[str, Saved], state: Any = None) -> None:
         text = json_text(state, "`state`")
     if len(set(ranks.collect(text))) > 1:
         raise UsageError("`state` differs between the ranks, and a checkpoint holds one. Join it with strategy.gather.")
-    saving = Save(path, learners, None if state is None else {USER_STATE: state})
-    try:
-        saving.wait()
-    finally:
-        saving.wait_alone()
+    with closing(Writer(ranks)) as writer:
+        writer.save(path, learners, None if state is None else {USER_STATE: state}, background=False)
 
 
 def json_text(value: Any, what: str) -> str:
     """Refuse what would not come back from a checkpoint as it went in, tuples aside."""
 
     def require_string_keys(part: Any) -> None:
-        if isinstance(part, dict) and (others := [key for key in part if not isinstance(key, str)]):
-            raise TypeError(f"the key {others[0]!r} would come back as a string")
-        for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ():
+        if isinstance(part, dict):
+            if others := [key for key in part if not isinstance(key, str)]:
+                raise TypeError(f"the key {others[0]!r} would come back as a string")
+            part = list(part.values())
+        for inner in part if isinstance(part, list | tuple) else ():
             require_string_keys(inner)
 
     try:

@@ -1,15 +1,16 @@
 """What the trainer asks of an algorithm, and what it offers in return."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from lean_trainer.data.loader import Batch, Cursor, Loader
+from lean_trainer.data.loader import Batch, Cursor, Loader, ReadFailedElsewhere
+from lean_trainer.errors import OtherRankFailed
 from lean_trainer.learner import Learner
 from lean_trainer.report import Reporter
 from lean_trainer.trainer.config import TrainConfig
 from lean_trainer.trainer.signals import StopRequest
-from lean_trainer.trainer.state import TrainerState
 
 Record = dict[str, Any]
 
@@ -17,15 +18,15 @@ Record = dict[str, Any]
 class Run:
     """The part of a `Trainer` that its algorithm may use."""
 
-    def __init__(self, config: TrainConfig, learner: Learner, state: TrainerState, reporter: Reporter) -> None:
+    def __init__(self, config: TrainConfig, learner: Learner, reporter: Reporter, step: Callable[[], int]) -> None:
         self.config, self.learner, self.strategy = config, learner, learner.strategy
-        self._state, self._reporter = state, reporter
+        self._reporter, self._step = reporter, step
         self.stop_request = StopRequest()  # true once a signal has asked the run to stop
 
     @property
     def step(self) -> int:
         """How many steps have finished. Seed random numbers with it, so that a resumed run draws the same ones."""
-        return self._state.step
+        return self._step()
 
     def batches(self, rows: Any, *, size: int | None = None, whole: bool = True) -> Iterator[Batch]:
         """One pass over the rows, in order, as global batches of `size` rows (by default, `batch_size`).
@@ -120,3 +121,35 @@ class Algorithm(ABC):
 
     def close(self) -> None:  # noqa: B027 - optional
         """Called when `fit` ends, in whatever way, to end background work. It must hold no collective."""
+
+
+class BatchFeed(Iterator[Batch]):
+    """The batches that an algorithm takes. It reads one ahead when asked, to tell which step is the last."""
+
+    def __init__(self, batches: Iterator[Batch], cursor: Cursor) -> None:
+        self.cursor = cursor  # the position after the last batch that was taken
+        self._batches = batches
+        self._ahead: Batch | Exception | None = None
+        self.seconds_ahead = 0.0  # that the waiting batch took to read, which count toward the step that takes it
+
+    def is_empty(self) -> bool:
+        if self._ahead is None:
+            started = time.perf_counter()
+            try:
+                self._ahead = next(self._batches, None)
+            except Exception as error:  # it belongs to the step that takes this batch, so the current step finishes
+                if isinstance(error, OtherRankFailed) and not isinstance(error, ReadFailedElsewhere):
+                    raise  # that rank has left the loop, so it won't join the rest of this step
+                self._ahead = error
+            self.seconds_ahead = time.perf_counter() - started
+        return self._ahead is None
+
+    def __next__(self) -> Batch:
+        self.is_empty()
+        batch, self._ahead, self.seconds_ahead = self._ahead, None, 0.0
+        if batch is None:
+            raise StopIteration
+        if isinstance(batch, Exception):
+            raise batch
+        self.cursor = batch.cursor
+        return batch

@@ -120,6 +120,11 @@ class TrainConfig:
             metric = self.keep_best.rpartition(":")[2] or "eval_loss"
             raise UsageError(f"keep_best must be 'min:{metric}' or 'max:{metric}', not {self.keep_best!r}.")
 
+    @property
+    def epoch_limit(self) -> int | None:
+        """None if only `max_steps` ends the run."""
+        return self.epochs or (None if self.max_steps else 1)
+
     def require_at_least(self, least: float, *names: str) -> None:
         for name in names:
             require_in_range(name, getattr(self, name), at_least=least)

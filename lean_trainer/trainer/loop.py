@@ -22,7 +22,7 @@ from lean_trainer.objectives.base import Collate, Objective
 from lean_trainer.report import Reporter
 from lean_trainer.strategies import SingleDevice, Strategy
 from lean_trainer.strategies.optimizers import OptimizerFactory
-from lean_trainer.trainer.algorithm import Algorithm, Record, Run
+from lean_trainer.trainer.algorithm import Algorithm, BatchFeed, Record, Run
 from lean_trainer.trainer.config import TrainConfig
 from lean_trainer.trainer.optim import (
     default_optimizer,
@@ -31,9 +31,8 @@ from lean_trainer.trainer.optim import (
     needs_total,
     refuse_unused_settings,
 )
-from lean_trainer.trainer.saving import Saver
+from lean_trainer.trainer.progress import Progress, Saver
 from lean_trainer.trainer.signals import catch_signals, exit_as_error
-from lean_trainer.trainer.state import BatchFeed, TrainerState
 from lean_trainer.trainer.supervised import Metrics, Supervised
 
 Callback = Callable[["Trainer", Record], None]
@@ -105,9 +104,9 @@ class Trainer:
         self.folder = None
         if config.output_dir:
             self.folder = RunFolder(Path(config.output_dir), self.strategy.ranks, buffer_gib=config.save_buffer_gib)
-        self.progress, self._stopping = TrainerState(), False
+        self.progress, self._stopping = Progress(), False
         self._reporter = Reporter(self.strategy, self.folder, config.report_to)
-        self._run = run = Run(config, self.learner, self.progress, self._reporter)
+        self._run = run = Run(config, self.learner, self._reporter, lambda: self.progress.step)
         self._supervised.bind(run)
         if algorithm is not None:
             algorithm.bind(run)
@@ -119,31 +118,41 @@ class Trainer:
 
         On a signal or an exception, the last finished step is saved first.
         """
-        progress, epochs = self.progress, self.config.epochs or (None if self.config.max_steps else 1)
+        config, progress = self.config, self.progress
         loader, eval_settings = self._checked_loader(), self._check_evaluation()
-        self._total = self._total_steps(loader, epochs)
+        self._total = self._total_steps(loader)
         self._stopping = progress.stopped = False
-        if self.folder or self.config.merge_lora:
-            require_exportable(self.strategy, tokenizer=self.tokenizer, merge_lora=self.config.merge_lora)
+        if self.folder or config.merge_lora:
+            require_exportable(self.strategy, tokenizer=self.tokenizer, merge_lora=config.merge_lora)
         settings = self._learning_settings(loader) if self.folder else {}
         with ExitStack() as stack:
             stack.enter_context(self.learner.objective.kernels.reusing_memory())
             if self.folder:
                 stack.enter_context(self.folder.locked())
-                self._saver.resume(settings, self._total, epochs)
+                self._saver.resume(settings, self._total)
             self._run.stop_request = stack.enter_context(catch_signals(announce=self.strategy.is_main))
             stack.callback(self.algorithm.close)
             stack.enter_context(module_mode(self.model, training=self.learner.dropout is not False))
-            batches = BatchFeed(stack.enter_context(closing(loader.batches(progress.cursor, epochs))), progress.cursor)
-            all_settings = self.config.settings() | settings | eval_settings
-            if self._is_complete(batches, all_settings):
-                return self._last_record(all_settings)
-            self._saver.begin(all_settings)
-            with self._reporter.running(progress.step, self._total, progress.record), self._saver.saving_on_error():
-                if self._loop(batches):
-                    self._finish()
-                if self.strategy.ranks.agree(bool(self._run.stop_request)):
-                    raise Interrupted
+            reading = stack.enter_context(closing(loader.batches(progress.cursor, config.epoch_limit)))
+            return self._train(BatchFeed(reading, progress.cursor), config.settings() | settings | eval_settings)
+
+    def _train(self, batches: BatchFeed, settings: Record) -> Record:
+        """Do what is left of the run. `settings` are what config.json will hold."""
+        folder, progress = self.folder, self.progress
+        lacks_evaluation = self.eval_data is not None and not progress.is_evaluated
+        if folder and folder.is_complete(progress.step, settings) and not lacks_evaluation and self._is_over(batches):
+            # An earlier command did it all, so nothing is written. Other held-out rows are only shown.
+            record = progress.record
+            if self.eval_data is not None and folder.scores_otherwise(settings):
+                record = record | self._evaluation()
+                self._reporter.show_evaluation(record)
+            return record
+        self._saver.begin(settings)
+        with self._reporter.running(progress.step, self._total, progress.record), self._saver.saving_on_error():
+            if self._loop(batches):
+                self._finish()
+            if self.strategy.ranks.agree(bool(self._run.stop_request)):
+                raise Interrupted
         return progress.record
 
     def _loop(self, batches: BatchFeed) -> bool:
@@ -167,7 +176,7 @@ class Trainer:
         return True
 
     def _step(self, batches: BatchFeed) -> Record:
-        progress, started = self.progress, time.perf_counter() - batches.seconds_reading_ahead()
+        progress, started = self.progress, time.perf_counter() - batches.seconds_ahead
         rate, epoch = self._set_learning_rate(), progress.cursor.epoch
         measures = self.algorithm.learn(batches)
         if not isinstance(measures, dict) or not {"weight", "tokens"} <= measures.keys():
@@ -230,12 +239,6 @@ class Trainer:
         self.algorithm.finish()
         self._saver.finish()
 
-    def _is_complete(self, batches: BatchFeed, settings: Record) -> bool:
-        """Whether an earlier command did all that this one asks for. Then nothing is written."""
-        if self.folder is None or not self.folder.is_complete(self.progress.step, settings):
-            return False
-        return (self.eval_data is None or self.progress.is_evaluated) and self._is_over(batches)
-
     # Evaluating
 
     @exit_as_error()
@@ -264,14 +267,6 @@ class Trainer:
             evaluation = self._evaluation()
             self.progress.record = self.progress.record | evaluation
             self._reporter.log({"step": self.progress.step} | evaluation)
-
-    def _last_record(self, settings: Record) -> Record:
-        """That of a complete run. Given other held-out rows, it shows their results too."""
-        record = self.progress.record
-        if self.folder and self.eval_data is not None and self.folder.scores_otherwise(settings):
-            record = record | self._evaluation()
-            self._reporter.show_evaluation(record)
-        return record
 
     @exit_as_error()
     def predict(self, rows: Any, *, output: Output = None) -> list[Tensor]:
@@ -303,15 +298,15 @@ class Trainer:
                 raise UsageError(f"keep_best={self.config.keep_best!r} needs eval_data.")
             return {}
         if not hasattr(self.algorithm, "evaluate"):
-            self.evaluate()
+            self.evaluate()  # which raises, and says why
         self.algorithm.check(self.eval_data, "eval_data")
         if isinstance(self.eval_data, Iterator):  # it can be read only once
             return {}
         loader = self._run.loader(self.eval_data)
         return {"eval_data_hash": loader.fingerprint()} if self.folder and isinstance(self.eval_data, Sized) else {}
 
-    def _total_steps(self, loader: Loader, epochs: int | None) -> int | None:
-        total = self.config.max_steps
+    def _total_steps(self, loader: Loader) -> int | None:
+        total, epochs = self.config.max_steps, self.config.epoch_limit
         if epochs and loader.length:
             batches = epochs * math.ceil(loader.length / self.config.batch_size)
             by_epochs = batches * self.algorithm.steps_per_batch
