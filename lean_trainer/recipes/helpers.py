@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lean_trainer.checkpoint.files import read_records
 from lean_trainer.data import load_splits
 from lean_trainer.data.chat.template import ChatTemplate, read_template_arguments, set_chat_template
 from lean_trainer.data.dataset import iter_rows, row_at, row_name
@@ -15,7 +16,6 @@ from lean_trainer.errors import UsageError, printable
 from lean_trainer.models import add_lora, freeze_towers, is_decoder, is_peft, max_positions
 from lean_trainer.models.loading import load_config, load_model, load_tokenizer
 from lean_trainer.recipes.flags import DecoderFlags, GRPOFlags, RecipeFlags
-from lean_trainer.report.logs import read_records
 from lean_trainer.rl import RewardModel, VLLMSampler
 from lean_trainer.rl.grpo import CHECKED_ROWS
 from lean_trainer.rl.prompts import Prompts, prepare_prompts

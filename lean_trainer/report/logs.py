@@ -1,1 +1,0 @@
-from lean_trainer.checkpoint.files import read_records as read_records  # MOVED
