@@ -358,6 +358,7 @@ def bad_curriculum(picks):
         ({"loss": "ppo"}, UsageError, "one of dapo"),
         ({"loss": own_loss, "clip_high": 0.3}, UsageError, "clip_high"),
         ({"loss": lambda logprobs, tokens: logprobs.mean(), "kl_coefficient": 1}, UsageError, "one value per token"),
+        ({"loss": lambda logprobs, tokens: (logprobs, {"entropy": logprobs})}, UsageError, "named 'entropy'"),
         ({"keep": bool}, UsageError, "max_refills"),
         ({"advantages": lambda group: [1.0]}, TrainingError, "list with 4 entries"),
         ({"advantages": lambda group: [float("nan")] * 4}, TrainingError, "finite"),

@@ -188,6 +188,8 @@ def test_rewards_from_the_command_line_replace_the_built_in_ones(flags, names):
         ("--reward mine.py:eights", "It has: sevens, brief, Twice"),
         ("--environment mine.py:sevens --tool mine.py:sevens", "not both"),
         ("--instruction Hurry", "needs --model and --data"),
+        ("--dry-run --loss absent.py:f", "no file absent.py"),
+        ("--dry-run --reward-weights 1 2", "2 values for 1"),
         ("--sampler-dir weights", "--sampler-url"),
     ],
 )

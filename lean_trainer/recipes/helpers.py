@@ -133,7 +133,7 @@ def load_prompts(
         train, held_out = load_data(config, strategy, lambda rows: rows, built_in=built_in, by_line=True)
         if config.dry_run:
             say(strategy, f"{row_at(train, 0)!r:.2000}")
-            _check_rewards(rewards, train)
+            _check_parts(config, rewards, train)
         return train, held_out
 
     model_config = load_config(config.model, **load_options(config, strategy))
@@ -154,13 +154,16 @@ def load_prompts(
         say(strategy, tokenizer.decode(Prompts(tokenizer, model_config, config, arguments, schemas).of(row).ids))
         others = {name: value for name, value in row.items() if name != "prompt"}
         say(strategy, f"Other columns: {others!r:.2000}")
-        _check_rewards(rewards, train)
+        _check_parts(config, rewards, train)
     return train, held_out
 
 
-def _check_rewards(functions: Sequence[Function], rows: Any) -> None:
+def _check_parts(config: GRPOFlags, functions: Sequence[Function], rows: Any) -> None:
     """What the trainer will check, so that a dry run fails where the run would."""
-    rewards = Rewards(functions, ())
+    for flag, value in (("--loss", config.loss), ("--advantages", config.advantages)):
+        if ":" in value:
+            find_in_file(flag, value)
+    rewards = Rewards(functions, () if config.reward_model else config.reward_weights)  # a dry run loads no model
     rewards.check(row_at(rows, 0))
     for number, row in enumerate(islice(iter_rows(rows), CHECKED_ROWS)):
         try:

@@ -6,7 +6,7 @@ One episode of GRPO, from its row to the update:
 2. `Rollouts.play` (rollouts.py) starts an agent (agents.py) for the episode, and the agent calls its `Policy`.
 3. The `EpisodeScheduler` (scheduler.py) passes each call to the sampler, and a `Transcript` keeps the tokens.
 4. `Rollouts.score` calls the rewards (rewards.py). The queue then gives each group its advantages (episode.py).
-5. `to_rows` makes the rows, `forward_backward` runs `grpo_loss` (losses.py) on them, and the `Trainer` steps.
+5. `to_rows` makes the rows, `forward_backward` runs `total_loss` (losses.py) on them, and the `Trainer` steps.
 """
 
 from lean_trainer.rl.agents import Turn

@@ -38,11 +38,11 @@ class GRPOConfig(TrainConfig):
     pass_reward: float = 1.0
     """The least total reward that counts as a pass."""
     loss: str = "dapo"
-    """dapo, grpo, dr_grpo, gspo, cispo, or your own function as file.py:name."""
+    """The loss and how it is averaged: dapo, grpo, dr_grpo, gspo, cispo, or file.py:name, a mean over tokens."""
     advantages: str = "group"
     """group (less the group's mean), leave_one_out (less the others' mean), or your own function as file.py:name."""
     scale_advantages: bool = True
-    """Divide the `group` advantages by their group's standard deviation. Dr. GRPO turns this off."""
+    """Divide the `group` advantages by their group's standard deviation. For Dr. GRPO, turn this off."""
     clip_low: float = 0.2
     """The probability ratio is clipped at 1 - clip_low."""
     clip_high: float = 0.2
@@ -52,7 +52,7 @@ class GRPOConfig(TrainConfig):
     updates_per_rollout: int = 1
     """Steps taken on each batch of completions."""
     mask_cut_off: bool = False
-    """Learn nothing from completions that reached max_new_tokens."""
+    """Learn nothing from episodes that a limit on tokens cut short."""
     importance_cap: float | None = None
     """Weigh each token by the trainer's probability over the sampler's, up to this cap."""
     reward_weights: tuple[float, ...] = ()

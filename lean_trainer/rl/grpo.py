@@ -18,7 +18,7 @@ from lean_trainer.models.source import model_identity
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
 from lean_trainer.rl.lag import QueuedRollout, RolloutQueue, upgraded
-from lean_trainer.rl.losses import Loss, Reference, divisor, grpo_loss
+from lean_trainer.rl.losses import Loss, Reference, divisor, total_loss
 from lean_trainer.rl.monitor import Monitor, logged_lines, summarize
 from lean_trainer.rl.parts import Curriculum, Parts
 from lean_trainer.rl.rewards import Reward, RewardModel, name_of
@@ -69,12 +69,14 @@ class GRPO(Algorithm):
             sampling_seconds = time.perf_counter() - started
             result = self.learner.forward_backward(
                 self.strategy.shard(update["rows"]),
-                partial(grpo_loss, config, self.parts.loss),
+                partial(total_loss, config, self.parts.loss),
                 normalize=update["divisor"],
                 temperature=config.temperature,
                 entropy=self.parts.has_own_loss,  # it can't be told beforehand whether the loss will ask
             )
             queue.refill_ahead(batches)
+        if taken := (result.keys() & update["measures"].keys()) - {"tokens"}:
+            raise UsageError(f"The loss's metric can't be named '{min(taken)}', which GRPO logs itself.")
         if "clipped_share" in result:  # the rows that were left out have no clipped token
             result["clipped_share"] *= result["weight"] / update["targets"]
         self._monitor.after_step(result.get("sampler_gap"))

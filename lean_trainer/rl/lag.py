@@ -1,7 +1,7 @@
-"""Which rows and weights each rollout is sampled from, and the rollouts that are sampled ahead of the updates on them.
+"""The queue of rollouts: which rows and weights each is sampled from. With no lag it holds one, sampled at once.
 
 With a lag of k, learning from rollout n starts by sending the sampler the current weights and starting rollout n + k.
-Sampling and scoring each have a thread. Every collective, and every call of a user's part, stays on the caller's.
+Sampling and scoring each have a thread. Collectives, `advantages`, `keep` and the curriculum stay on the caller's.
 """
 
 import concurrent.futures

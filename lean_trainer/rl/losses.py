@@ -69,12 +69,19 @@ def _log_ratio(logprobs: Tensor, tokens: Tokens, per_row: bool) -> Tensor:
 
 
 def built_in_loss(config: GRPOConfig) -> Loss:
-    if config.loss == "cispo":
-        return partial(cispo_loss, high=config.clip_high)
-    return partial(ppo_loss, low=config.clip_low, high=config.clip_high, per_row=config.loss == "gspo")
+    """One entry for each name in `config.LOSSES`. Those that share a function differ in their `divisor`."""
+    clipped = partial(ppo_loss, low=config.clip_low, high=config.clip_high)
+    losses: dict[str, Loss] = {
+        "dapo": clipped,
+        "grpo": clipped,
+        "dr_grpo": clipped,
+        "gspo": partial(clipped, per_row=True),
+        "cispo": partial(cispo_loss, high=config.clip_high),
+    }
+    return losses[config.loss]
 
 
-def grpo_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+def total_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
     """`loss`, with the mismatch weight and the KL term that the config asks for. Divide its sum by `divisor`."""
     if "old_logprobs" not in tokens:  # the weights that sampled are those being trained, so no pass was spent on them
         tokens = tokens.with_column("old_logprobs", logprobs.detach())

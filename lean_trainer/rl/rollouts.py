@@ -81,7 +81,7 @@ class Rollouts:
     def sample(
         self, learner: Learner, rows: Sequence[Any], *, step: int, numbers: Sequence[int] | None = None
     ) -> list[Group]:
-        """Send the sampler the weights, then play and score a group for each row. All ranks pass the same rows.
+        """For a loop by hand: send the weights, then play and score a group for each row. All ranks pass the same rows.
 
         Each gets the groups of its own share, ready for `to_rows`. The random numbers come from the config's seed,
         `step` and the rows' `numbers` in the data, which by default count on from `step * batch_size`.

@@ -31,6 +31,8 @@ class Completion:
 
 
 class Sampler(Protocol):
+    """One that also has `sync(learner)` gets that call, on every rank, in place of `load_weights`."""
+
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take the policy's current weights, as `Learner.named_weights` gives them."""
 
@@ -61,7 +63,7 @@ class Request(NamedTuple):
 
 
 class Dialogue(Protocol):
-    """The other side of the contexts. It works on their replies in the background."""
+    """Takes the sampler's replies, works on them in the background, and supplies the next prompts."""
 
     @property
     def unanswered(self) -> int:

@@ -1,4 +1,4 @@
-"""Where the work runs. Only this package and `runtime/ranks.py` know about ranks."""
+"""Where the work runs. Other code reaches the ranks only through a strategy and its `ranks`."""
 
 from lean_trainer.strategies.base import SingleDevice, StepResult, Strategy
 from lean_trainer.strategies.ddp import DDP

@@ -35,6 +35,8 @@ class Strategy:
     """Owns placing the model, sharing out rows, gathering results, the update, and consolidating state.
 
     Every method but `shard`, `fill` and `discard_gradients` is collective: all ranks call it, in the same order.
+    A strategy for several ranks calls `join` in its `__init__`, and overrides `wrap`. One that shards weights also
+    overrides `consolidate` and `share_of`. ddp.py is the shortest.
     """
 
     data_parallel_rank = 0
