@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-__all__ = ["Interrupted", "OtherRankFailed", "TrainingError", "UsageError", "printable"]
+__all__ = ["Interrupted", "OtherRankFailed", "TrainingError", "UsageError"]
 
 # Control characters other than tab and line feed, text-direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

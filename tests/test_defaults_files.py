@@ -116,6 +116,14 @@ def test_a_question_that_comes_twice_is_held_out_with_both_answers(splits, recip
     assert (len(train), len(held_out)) == (90, 10)
 
 
+def test_an_agents_rows_that_ask_the_same_question_are_held_out_together():
+    from lean_trainer.data import load_splits
+
+    write("a.jsonl", [{"id": number, "Question": f"q{number % 50}"} for number in range(100)])
+    train, held_out = load_splits("a.jsonl", prepare=lambda rows: rows)
+    assert len(held_out) == 10 and not set(train["Question"]) & set(held_out["Question"])
+
+
 @pytest.mark.parametrize("recipe", ["sft", PRETRAIN])
 def test_eval_data_that_a_glob_matches_too_is_not_trained_on(splits, recipe):
     write("data/train.jsonl", [{"text": f"{n:03d}"} for n in range(30)])

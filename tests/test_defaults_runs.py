@@ -197,6 +197,32 @@ def test_a_changed_reward_file_is_refused_and_a_moved_one_is_not(monkeypatch, tm
         grpo("edited.py")
 
 
+RECIPE = """
+from lean_trainer import builtin
+from lean_trainer.rl import GRPOConfig as Config, GRPOTrainer
+
+def score(completions):
+    return [len(text) for text in completions]
+
+def main(config, strategy):
+    tokenizer = builtin.character_tokenizer("=")
+    model = builtin.small_qwen3(tokenizer, 0)
+    GRPOTrainer(model, config, tokenizer=tokenizer, rewards=score, train_data=[{"prompt": "="}]).fit()
+"""
+
+
+def test_a_reward_that_is_edited_in_the_recipe_is_refused_and_other_edits_are_not(monkeypatch, tmp_path):
+    def run(text):
+        Path("mine.py").write_text(text)
+        main(["mine.py", "--max-new-tokens=2", "--output-dir=work"])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    run(RECIPE)
+    run(f"# A note.{RECIPE}")
+    with pytest.raises(SystemExit, match="script_code differs in reward score"):
+        run(RECIPE.replace("len(text)", "-len(text)"))
+
+
 def test_a_run_that_failed_before_its_first_step_can_be_mended(tmp_path):
     options = {"eval_data": regression_rows(2), "eval_every": 2}
     with pytest.raises(ZeroDivisionError):

@@ -16,12 +16,13 @@ BY_CONTENT = {
     "train_corpus": ("data",),
     "eval_data_hash": ("eval_data", "eval_rows"),
     "user_code": ("reward", "environment", "tool", "agent"),
+    "script_code": (),
     "reward_model_files": ("reward_model",),
     "response_template_hash": ("response_template",),
 }
 # After a change in one of these, evaluation results can't be compared with earlier ones.
 SCORING = {"eval_data_hash", "eval_data", "eval_rows", "eval_samples", "pass_reward", "beta", "max_new_tokens"}
-SCORING |= {"rewards", "reward_weights", "reward_model", "reward_model_files", "user_code"}
+SCORING |= {"rewards", "reward_weights", "reward_model", "reward_model_files", "user_code", "script_code"}
 EXPLANATIONS = {
     "train_data": "train_data is compared as tokens, so it can differ though the files are the same: with another "
     "tokenizer or chat template, or a version of lean_trainer that prepares these rows differently.",

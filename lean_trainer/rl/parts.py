@@ -1,6 +1,7 @@
 """The parts of GRPO that a user can replace, and their state in a checkpoint."""
 
 import hashlib
+import inspect
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -65,7 +66,7 @@ class Parts:
         self.state_dict()  # refuses what can't be saved, before any training
 
     def settings(self) -> dict[str, Any]:
-        """What a resumed run must have in common with the saved one: the parts' names, and their files' hashes."""
+        """What a resumed run must have in common with the saved one: the parts' names, and hashes of their code."""
         names = {kind: name_of(part) for kind, part in self._all.items() if kind in self._own or kind == "agent"}
         modules = {kind: getattr(part, "__module__", None) or "" for kind, part in self._all.items()}
         code = {
@@ -73,7 +74,10 @@ class Parts:
             for kind, module in modules.items()
             if module.startswith("lean_train_user_")
         }
-        return {"parts": names, "user_code": code}
+        # A script also holds settings that may change, such as max_steps, so only the part's own lines count.
+        in_script = [kind for kind, module in modules.items() if module in ("__main__", "lean_train_recipe")]
+        sources = {kind: _source_hash(self._all[kind]) for kind in in_script}
+        return {"parts": names, "user_code": code, "script_code": sources}
 
     def state_dict(self, *, own_only: bool = False) -> dict[str, Any]:
         """A copy. `own_only` leaves out the agent and the rewards, which may be at work on another thread."""
@@ -106,6 +110,15 @@ def _refuse_unused_settings(config: GRPOConfig, *, advantages: Any, loss: Any, k
         raise UsageError("scale_advantages is for the `group` advantages, and this run has others. Unset it.")
     if keep is not None and not (callable(keep) and config.max_refills):
         raise UsageError("`keep` must be a function of a group, and needs max_refills above 0 to replace the others.")
+
+
+def _source_hash(part: Any) -> str | None:
+    """None for a lambda, which has no lines of its own, and for code that was typed at a prompt."""
+    try:
+        source = inspect.getsource(part if inspect.isroutine(part) or inspect.isclass(part) else type(part))
+    except (OSError, TypeError):
+        return None
+    return None if name_of(part) == "<lambda>" else hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def _file_hash(module: str) -> str:

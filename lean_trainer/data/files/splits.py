@@ -19,7 +19,7 @@ from lean_trainer.data.files import mix
 from lean_trainer.data.files.mix import Part, Say
 from lean_trainer.data.files.parse import CONTINUES
 from lean_trainer.data.files.read import PIECE_BYTES, STREAMED_PIECE_BYTES, open_parts
-from lean_trainer.data.rows import fold
+from lean_trainer.data.rows import CHAT_COLUMNS, PASSAGE_COLUMNS, PROMPT_COLUMNS, fold
 from lean_trainer.errors import UsageError, printable
 from lean_trainer.models.structure import IGNORE
 
@@ -272,7 +272,11 @@ def _questions(rows: Any) -> Iterator[bytes]:
     side = "chosen_" if "chosen_input_ids" in rows.column_names else ""
     ids, labels = f"{side}input_ids", f"{side}labels"
     if not all(isinstance(rows.features.get(name), datasets.List) for name in (ids, labels)):
-        prompts = rows.select_columns("prompt") if "prompt" in rows.column_names else rows
+        # An agent's rows are as the file has them, with no `prompt` made of their columns.
+        asking = [
+            name for name in rows.column_names if fold(name) in (*CHAT_COLUMNS, *PROMPT_COLUMNS, *PASSAGE_COLUMNS)
+        ]
+        prompts = rows.select_columns(["prompt"] if "prompt" in asking else asking or rows.column_names)
         yield from (hash_rows([row]).encode() for row in iter_rows(prompts))
         return
     is_encoder_input = "attention_mask" in rows.column_names  # its labels are a text of their own
