@@ -47,7 +47,7 @@ def rewards_in_training(replies, *, opening="", question="How many?", gold=58, r
     own.chat_template = own.chat_template.replace("a:{% endif %}", "a:{{ " + repr(opening) + " }}{% endif %}")
 
     def note(prompts, completions, answer):
-        seen.extend(answer_reward(prompts=prompts, completions=completions, answer=answer))
+        seen.extend(reward(prompts=prompts, completions=completions, answer=answer))
         return [0.0] * len(completions)
 
     config = GRPOConfig(batch_size=1, group_size=len(replies), max_new_tokens=100, max_steps=1)
@@ -122,6 +122,15 @@ def test_a_score_is_not_a_subtraction():
 
 def test_what_the_question_counts_is_a_unit():
     assert [score("#### 4 dozen", 4, f"How many {what}?") for what in ("dozen eggs", "eggs")] == [1, 0]
+
+
+def test_a_reply_that_was_cut_off_has_not_ended_on_an_answer():
+    assert rewards_in_training(["So 116 / 2 = 58", "So 116 / 2 = 58<eos>"]) == [0, 1]
+    assert rewards_in_training(["#### 9\n#### 9", "#### 9\n#### 9<eos>"], reward=format_reward) == [0, 0.5]
+
+
+def test_the_number_of_a_step_is_no_answer():
+    assert score("Bob needs more eggs. Let's use steps 1.", 1) == 0
 
 
 def test_a_tools_result_is_not_the_models_answer():

@@ -270,7 +270,7 @@ def lora_run(make_strategy, copy):
     return trainer.fit()["kl"], dict(trainer.learner.named_weights())
 
 
-@pytest.mark.parametrize("layout", ["single", "cp2", "zero3"])
+@pytest.mark.parametrize("layout", ["single", *(pytest.param(n, marks=pytest.mark.slow) for n in ("cp2", "zero3"))])
 def test_a_new_adapter_turned_off_is_the_reference(layout):
     expected = lora_run(LAYOUTS["single"][1], True)
     assert expected[0] > 1e-3

@@ -18,7 +18,7 @@ from lean_trainer.learner.learner import _Pending
 
 ALL = {name: layout for name, layout in LAYOUTS.items() if not name.startswith("zero")}
 ALL |= {f"zero{name}": (ranks_for(name), partial(zero, name)) for name in ZERO_LAYOUTS}
-QUICK = ("single", "ddp2", "fsdp2", "tp2", "zero2", "zero3")
+QUICK = ("single", "ddp2", "fsdp2", "zero2")
 BATCHES = batches_of(token_rows(32), 8)
 
 
@@ -100,9 +100,10 @@ def test_a_weight_that_only_the_discarded_pass_used_is_not_decayed():
 def group_timeouts(make_strategy):
     """The timeouts of all groups after a step. The test made the world group, so it sets that one itself."""
     dist.group.WORLD.set_timeout(timedelta(seconds=77))
-    model = decoder()
-    model.model.layerdrop = 0.1  # so that ZeRO makes its group for comparing branches
-    train(Learner(model, strategy=make_strategy(timeout=77), optimizer=adamw), BATCHES[:1])
+    model, strategy = decoder(), make_strategy(timeout=77)
+    if isinstance(strategy, DeepSpeedZeRO):
+        model.model.layerdrop = 0.1  # so that it makes its group for comparing branches
+    train(Learner(model, strategy=strategy, optimizer=adamw), BATCHES[:1])
     groups = dist.distributed_c10d._world.pg_map
     return {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
 

@@ -31,9 +31,10 @@ class SeededRow(NamedTuple):
 
 
 class ReplyText(str):
-    """Its `prefix` is the end of its prompt, which tells a reward whether the template opened the reasoning."""
+    """A reply's text, with what a reward can't tell from the text alone."""
 
-    prefix = ""
+    prefix = ""  # the end of its prompt, where a template may have opened the reasoning
+    cut_off = False
 
 
 class BadCall(ValueError):
@@ -84,10 +85,11 @@ class ChatFormat:
     def _chat_continuation(self) -> ChatContinuation:
         return ChatContinuation(self.tokenizer, self.stop_ids, self.prompts.config.stop_strings)
 
-    def reply_text(self, context: list[int], ids: list[int]) -> ReplyText:
+    def reply_text(self, context: list[int], completion: Completion) -> ReplyText:
         """With its special tokens, but for the one that ended it."""
+        ids = completion.token_ids
         text = ReplyText(self.tokenizer.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids))
-        text.prefix = self.tokenizer.decode(context[-PREFIX_TOKENS:])
+        text.prefix, text.cut_off = self.tokenizer.decode(context[-PREFIX_TOKENS:]), not completion.finished
         return text
 
 
@@ -127,7 +129,7 @@ class Transcript:
     def complete(self, exchange: Exchange, completion: Completion) -> Any:
         """Note the sampled reply, and return what the agent gets."""
         call = exchange.call
-        exchange.completion, exchange.text = completion, self._format.reply_text(exchange.ids, completion.token_ids)
+        exchange.completion, exchange.text = completion, self._format.reply_text(exchange.ids, completion)
         self._cut_off |= not completion.finished
         if call.messages is None:
             return replace(completion, token_ids=list(completion.token_ids), logprobs=list(completion.logprobs))

@@ -33,6 +33,11 @@ class Gold(NamedTuple):
     value: Value | None  # None: it is compared as text
 
 
+class Reply(NamedTuple):
+    text: str  # after any reasoning
+    cut_off: bool
+
+
 def answer_reward(
     completions: list[Any], answer: list[Any], prompts: list[Any] | None = None, **_: Any
 ) -> list[float | None]:
@@ -50,7 +55,7 @@ def format_reward(
 
 
 def _scores(
-    judge: Callable[[str, Gold, str], float], completions: list[Any], golds: list[Any], prompts: list[Any] | None
+    judge: Callable[[Reply, Gold, str], float], completions: list[Any], golds: list[Any], prompts: list[Any] | None
 ) -> list[float | None]:
     cases = zip(completions, golds, prompts or [""] * len(completions), strict=True)
     return [
@@ -68,11 +73,11 @@ def _check(row: Mapping[str, Any]) -> None:
 answer_reward.check_row = format_reward.check_row = _check  # type: ignore[attr-defined]
 
 
-def _reply(completion: str | list[dict[str, Any]]) -> str:
+def _reply(completion: str | list[dict[str, Any]]) -> Reply:
     if isinstance(completion, str):
-        return reply_of(completion)
+        return Reply(reply_of(completion), getattr(completion, "cut_off", False))
     replies = [message["content"] for message in completion if message.get("role", "assistant") == "assistant"]
-    return reply_of(replies[-1] or "") if replies else ""
+    return _reply((replies[-1] or "") if replies else "")
 
 
 def _question(prompt: str | list[dict[str, Any]] | None) -> str:
@@ -115,11 +120,11 @@ def _gold_of_text(source: str) -> Gold:
     return Gold(text, value)
 
 
-def _format_score(reply: str, gold: Gold | None, question: str) -> float:
-    marks = [mark for mark in hash_marks(reply) if mark.answer]
+def _format_score(reply: Reply, gold: Gold | None, question: str) -> float:
+    marks = [mark for mark in hash_marks(reply.text) if mark.answer]
     if gold is not None:
         marks = [mark for mark in marks if _is_same_kind(mark.answer, gold, counted_nouns(question))]
-    ends_on_one = bool(marks) and "\n" not in reply[marks[-1].start :]
+    ends_on_one = bool(marks) and not reply.cut_off and "\n" not in reply.text[marks[-1].start :]
     return ((len(marks) == 1) + ends_on_one) / 2
 
 
@@ -134,16 +139,18 @@ def _is_same_kind(answer: str, gold: Gold, nouns: Collection[str]) -> bool:
     return bool(re.search(r"\d" if NOT_ARITHMETIC.search(gold.text) else r"[^\W\d_]", answer))
 
 
-def _is_right(reply: str, gold: Gold, question: str) -> bool:
-    answers = marked_answers(reply, in_words=gold.value is None)
-    if _plain(", ".join(answers or [tidy(reply)])) == _plain(gold.text):
+def _is_right(reply: Reply, gold: Gold, question: str) -> bool:
+    answers = marked_answers(reply.text, in_words=gold.value is None)
+    if _plain(", ".join(answers or [tidy(reply.text)])) == _plain(gold.text):
         return True
     if gold.value is None:
         return bool(answers) and all(_plain(answer) == _plain(gold.text) for answer in answers)
     nouns = counted_nouns(f"{question} {gold.text}")
     values = [_read(answer, gold.value, nouns) for answer in answers]
     if not answers:
-        values = [_read(last_statement(reply), gold.value, nouns, last=True)]
+        if reply.cut_off and reply.text[-1:].isdigit():  # it may be the start of a longer number
+            return False
+        values = [_read(last_statement(reply.text), gold.value, nouns, last=True)]
     return all(value is not None and _is_equal(value, gold.value, question) for value in values)
 
 

@@ -26,7 +26,7 @@ NO_ANSWER = re.compile(r"#|<[a-z ]*>['\"`]", re.I)  # after '####': more hashes,
 STATED = re.compile(r"\banswer(?: is\b|\**+:)[\s*:]*+(.+?)(?=[.!]\s|!?$)", re.I | re.M)
 # Numbers that only label a part of the working: 'Step 2', or the '2.' of a list.
 STEP = re.compile(
-    r"\b(?:step|part|case|method|example|question|problem|day) \d+|^[#* ]*+\d+[.)](?=[ *]++\w)", re.I | re.M
+    r"\b(?:steps?|part|case|method|example|question|problem|day) \d+|^[#* ]*+\d+[.)](?=[ *]++\w)", re.I | re.M
 )
 LABEL = "\0"  # stands where such a label was
 SENTENCE_END = re.compile(r"[.!](?:\s|\Z)|\n")
