@@ -8,10 +8,10 @@ from pathlib import Path
 
 import datasets
 import pytest
+from command import run
 from helpers import tokenizer
 
 from lean_trainer import Trainer, UsageError, builtin
-from lean_trainer.cli.command import run
 from lean_trainer.data import read_rows, text_blocks
 
 CODE = "import math\n\n\ndef area(r):\n    if r < 0:\n        raise ValueError(r)\n\n    return math.pi * r**2\n"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from command import run
 from families import tiny
 from helpers import VOCABULARY, assert_close, decoder, plain_logits, sgd, token_rows, tokenizer, weights
 from layouts import LAYOUTS
@@ -17,7 +18,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from lean_trainer import Learner, ModelLoss, SingleDevice, TrainConfig, Trainer, UsageError, load_model, load_tokenizer
-from lean_trainer.cli.command import run
 from lean_trainer.models import FrozenCopy, add_lora
 from lean_trainer.rl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 

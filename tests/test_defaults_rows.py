@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import transformers
+from command import run
 from helpers import decoder
 from test_data_tokens import PLAIN, PROMPT, TOOLS, assistant, make_tokenizer, user
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lean_trainer import UsageError
-from lean_trainer.cli.command import run
 from lean_trainer.data import (
     prompt_rows,
     read_rows,

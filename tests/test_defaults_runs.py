@@ -16,7 +16,7 @@ from ranks import run_ranks
 from resumable import checkpoints, contents, fit, named, regressor, without_curves
 
 from lean_trainer import Algorithm, TrainConfig, Trainer, TrainingError, UsageError
-from lean_trainer.cli.command import main
+from lean_trainer.cli import main
 
 CHATS = "".join(json.dumps({"prompt": f"{number}?", "completion": str(number + 1)}) + "\n" for number in range(8))
 

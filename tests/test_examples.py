@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from command import run
 from episodes import ROWS, spread, trainer_for
 from helpers import assert_close, weights
 from layouts import LAYOUTS
 from ranks import run_ranks
 
 from lean_trainer import SingleDevice, builtin
-from lean_trainer.cli.command import run
 from lean_trainer.rl import Episode, GRPOConfig, GRPOTrainer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from command import run
 from families import tiny
 from helpers import assert_close, batches_of, decoder, plain_logits, plain_train, sgd, token_rows, tokenizer, weights
 from layouts import LAYOUTS
@@ -17,7 +18,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lean_trainer import Learner, SingleDevice, TrainConfig, Trainer, UsageError, load_model
-from lean_trainer.cli.command import run
 from lean_trainer.models import add_lora, freeze_towers
 
 ROWS = token_rows(6)

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from command import run
 from episodes import ROWS, Guess, Seeded, records_of, spread, trained_rows, trainer_for
 from helpers import SHAPE, assert_close, decoder, tokenizer
 from layouts import LAYOUTS
 from ranks import run_ranks
 
 from lean_trainer import SingleDevice, UsageError, builtin
-from lean_trainer.cli.command import run
 from lean_trainer.rl import LocalSampler, RewardModel, SamplingSettings
 
 

@@ -4,13 +4,13 @@ import asyncio
 import json
 
 import pytest
+from command import run
 from episodes import ROWS, Says, trained_rows, trainer_for
 from helpers import decoder
 from ranks import run_ranks
 from test_data_templates import published
 
 from lean_trainer import UsageError
-from lean_trainer.cli.command import run
 from lean_trainer.rl import calculator
 
 END = "<|im_end|>"

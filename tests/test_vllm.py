@@ -7,6 +7,7 @@ from statistics import fmean
 import httpx2
 import pytest
 import torch
+from command import run
 from episodes import Guess, records_of, spread, trainer_for
 from fake_vllm import MAX_LENGTH, FakeServer, RealServer, free_port
 from helpers import assert_close, decoder, plain_logprobs, plain_train, sgd, token_rows, tokenizer, weights
@@ -14,7 +15,6 @@ from layouts import LAYOUTS
 from ranks import run_ranks
 
 from lean_trainer import Learner, SingleDevice, TrainingError, UsageError, load_model
-from lean_trainer.cli.command import run
 from lean_trainer.models import add_lora
 from lean_trainer.rl import SamplingSettings, VLLMSampler
 

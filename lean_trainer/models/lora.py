@@ -276,7 +276,7 @@ def _dequantized_and_merged(layer: Any, *, shape_only: bool) -> nn.Module:
     if not shape_only:
         plain.weight = nn.Parameter(dequantized_weight(base).float(), requires_grad=False)
         for adapter in getattr(layer, "active_adapters", ()):
-            plain.weight += layer.get_delta_weight(adapter).detach()
+            plain.weight.add_(layer.get_delta_weight(adapter).detach())
         if base.bias is not None:
             plain.bias = nn.Parameter(base.bias.detach().float())
     return plain

@@ -182,7 +182,7 @@ class RolloutQueue:
             if rollout.started and rollout.groups is None and not self.strategy.ranks.agree(self._has_failed(rollout)):
                 self._collect(rollout)
             rows = [[row.number, self._stored_row(row.row)] for row in rollout.rows]
-            episodes = [[vars(each) | {"row": {}} for each in group] for group in rollout.groups or ()]
+            episodes = [[{**vars(each), "row": {}} for each in group] for group in rollout.groups or []]
             about = {name: getattr(rollout, name) for name in ("step", "size", "weights_step", "kept", "refills")}
             stored.append(about | {"rows": rows, "groups": as_json(episodes) or None})
         return stored
