@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -160,6 +161,7 @@ def planned_and_measured(kind, command):
             DPOTrainer(model, config, train_data=rows, **options).fit()
         else:
             rows = [{"prompt": "".join(map(chr, row))} for row in ids]
+            config = replace(config, reward_weights=())  # the recipe's are for its own two rewards
             GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=first_id, train_data=rows, **options).fit()
     return planned, peaks[-1]
 
