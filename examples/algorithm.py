@@ -24,9 +24,9 @@ class Distillation(Algorithm):
     def learn(self, batches):
         batch, learner, strategy = next(batches), self.run.learner, self.run.strategy
         self.sampler.load_weights(learner.named_weights())
-        own = strategy.shard(list(zip(batch.numbers, batch.rows)))
+        own = strategy.shard(list(zip(batch.numbers, batch.rows, strict=True)))
         rows = strategy.broadcast(lambda: self.sample(own))  # a model-parallel group shares its rows
-        for row, logprobs in zip(rows, self.teacher.logprobs(rows)):
+        for row, logprobs in zip(rows, self.teacher.logprobs(rows), strict=True):
             row["teacher"] = logprobs
         return learner.forward_backward(rows, reverse_kl)
 
@@ -34,7 +34,7 @@ class Distillation(Algorithm):
         prompts, rows = [row["input_ids"] for _, row in numbered_rows], []
         # Seeds depend on the step and the row, so every layout, and a resumed run, draws the same samples.
         seeds = [hash((self.run.config.seed, self.run.step, number)) for number, _ in numbered_rows]
-        for prompt, group in zip(prompts, self.sampler.sample(prompts, self.settings, seeds)):
+        for prompt, group in zip(prompts, self.sampler.sample(prompts, self.settings, seeds), strict=True):
             for sample in group:
                 rows.append({"input_ids": prompt + sample.token_ids, "labels": [-100] * len(prompt) + sample.token_ids})
         return rows

@@ -3,6 +3,8 @@
 python examples/learner_loop.py
 """
 
+from functools import partial
+
 from torch.optim import AdamW
 
 from lean_trainer import Learner, SingleDevice
@@ -24,9 +26,9 @@ def train(strategy):
 
     def roll_out(numbers):
         prompts, rows = [tokenizer.encode(f"{number}=") for number in numbers], []
-        for prompt, group in zip(prompts, sampler.sample(prompts, settings, seeds=numbers)):
+        for prompt, group in zip(prompts, sampler.sample(prompts, settings, seeds=numbers), strict=True):
             rewards = [tokenizer.decode(sample.token_ids).count("7") / 4 for sample in group]
-            for sample, reward, advantage in zip(group, rewards, group_advantages(rewards)):
+            for sample, reward, advantage in zip(group, rewards, group_advantages(rewards), strict=True):
                 row = {"input_ids": prompt + sample.token_ids, "labels": [-100] * len(prompt) + sample.token_ids}
                 rows.append(row | {"reward": reward, "advantage": advantage})
         return rows
@@ -35,8 +37,8 @@ def train(strategy):
     for step in range(30):
         sampler.load_weights(learner.named_weights())
         mine = strategy.shard(range(4 * step, 4 * step + 4))
-        rows = strategy.broadcast(lambda: roll_out(mine))  # a model-parallel group shares its rows
-        for row, old in zip(rows, learner.logprobs(rows)):
+        rows = strategy.broadcast(partial(roll_out, mine))  # a model-parallel group shares its rows
+        for row, old in zip(rows, learner.logprobs(rows), strict=True):
             row["old"] = old
         history.append(learner.forward_backward(rows, loss)["reward"])
         learner.step()
