@@ -188,9 +188,10 @@ class GRPO(Algorithm):
 
     def learning_settings(self) -> Record:
         rollouts, response_template = self.rollouts, self.rollouts.chat_format.response_template
-        models = [each.model for each in rollouts.rewards.functions.values() if isinstance(each, RewardModel)]
+        judges = [each for each in rollouts.rewards.functions.values() if isinstance(each, RewardModel)]
         return self.parts.settings() | {
-            "reward_model_files": [model_identity(model) for model in models],
+            "reward_model_files": [model_identity(judge.model) for judge in judges],
+            "reward_labels": [judge.label for judge in judges],
             "response_template_hash": response_template and hash_rows([response_template]),
             "rewards": list(rollouts.rewards.functions),
             "chat_template_hash": hash_rows([rollouts.tokenizer.chat_template]),

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from lean_trainer.data.chat.renderer import encode_chat
 from lean_trainer.data.dataset import short_row_name
@@ -25,8 +26,10 @@ from lean_trainer.runtime.threads import EventLoop, TimedOut, call_within, place
 from lean_trainer.strategies import Strategy
 
 Reward = Callable[..., Any]
+Inputs = Mapping[str, list[int]]
 STANDARD = ("prompts", "completions", "completion_ids")
 SLOW_SECONDS = 60.0
+BATCH_TOKENS, MOST_PADDING = 4096, 0.2  # of a reward model's forward pass, and the share of a row that may be padding
 logger = logging.getLogger("lean_trainer")
 
 
@@ -178,25 +181,35 @@ def _numbers(name: str, result: Any, count: int) -> list[float | None]:
 
 
 class RewardModel:
-    """The model's one logit for the whole chat, in its own template. Each rank holds a whole copy.
+    """A sequence classifier as a reward: its one logit, or the probability of `label`. Each rank holds a whole copy.
 
-    It is shown the replies without their reasoning. With no template, it reads the prompt and the reply as a pair.
+    It reads the whole chat in its own template, and the replies without their reasoning. With no template, it reads
+    the prompt and the reply as a pair. With a `label`, a plain prompt and its continuation are one text instead.
     """
 
     __name__ = "reward_model"
 
-    def __init__(self, name: Name, *, strategy: Strategy, **load_options: Any) -> None:
+    def __init__(self, name: Name, *, strategy: Strategy, label: str | None = None, **load_options: Any) -> None:
         model = load_model(name, strategy=strategy, **load_options)
-        if not type(model).__name__.endswith("ForSequenceClassification") or model.config.num_labels != 1:
+        if not type(model).__name__.endswith("ForSequenceClassification"):
+            raise UsageError(f"A reward model must be a sequence classifier, and {name} is a {type(model).__name__}.")
+        labels = {text: index for index, text in sorted(model.config.id2label.items())}
+        if label not in labels and (label is not None or model.config.num_labels != 1):
+            problem = "has several labels" if label is None else f"has no label {label!r}"
             raise UsageError(
-                f"A reward model must be a sequence classifier with one label, and {name} is a {type(model).__name__} "
-                f"with {model.config.num_labels}."
+                f"The reward model {name} {problem}. Name the one to reward with --reward-label (label=): "
+                f"{', '.join(labels):.1000}."
             )
+        self.label, self._column = label, labels.get(label, 0)
         self.tokenizer, self.device = load_tokenizer(name, strategy=strategy, **load_options), strategy.device
         self.model = model.to(self.device, torch.float32 if self.device.type == "cpu" else model.dtype).eval()
-        positions = max_positions(model.config.get_text_config())
-        self._longest = min(positions or self.tokenizer.model_max_length, self.tokenizer.model_max_length)
+        config = model.config.get_text_config()
+        self._longest = min(max_positions(config) or self.tokenizer.model_max_length, self.tokenizer.model_max_length)
         self._has_warned = False
+        if config.pad_token_id is None:  # a decoder then refuses batches. With an id that never occurs, it takes them.
+            config.pad_token_id = -1
+        self._padding = {"input_ids": config.pad_token_id}
+        self._may_pad = config.pad_token_id >= 0 and self._ignores_padding()
 
     def check_row(self, row: Mapping[str, Any]) -> None:
         prompt = row.get("prompt")
@@ -207,24 +220,60 @@ class RewardModel:
             )
 
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float | None]:
-        # One at a time: with padding, a score would depend on its neighbours, and so on the layout.
-        pairs = [(prompt, self._score(prompt, reply)) for prompt, reply in zip(prompts, completions, strict=True)]
+        inputs = [self._inputs(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
+        # Equal texts are scored once. A difference in rounding between them would be scaled up to an advantage.
+        distinct = {tuple(each["input_ids"]): each for each in inputs}
+        fitting = [each for ids, each in distinct.items() if len(ids) <= self._longest]
+        if len(fitting) < len(distinct) and not self._has_warned:
+            self._has_warned = True
+            logger.warning("Chats of more than the reward model's %d tokens aren't learned from.", self._longest)
+        by_ids = {}
+        for batch in self._batches(fitting):
+            by_ids.update(zip((tuple(each["input_ids"]) for each in batch), self._scores(batch), strict=True))
+        pairs = [(prompt, by_ids.get(tuple(each["input_ids"]))) for prompt, each in zip(prompts, inputs, strict=True)]
         # None for a whole group would mean "doesn't apply", and the group would learn from the other rewards alone.
         scored = [prompt for prompt, score in pairs if score is not None]
         return [score if prompt in scored else math.nan for prompt, score in pairs]
 
-    @torch.inference_mode()
-    def _score(self, prompt: Any, completion: Any) -> float | None:
-        inputs = self._inputs(prompt, completion)
-        if len(inputs["input_ids"]) > self._longest:
-            if not self._has_warned:
-                logger.warning("Chats of more than the reward model's %d tokens aren't learned from.", self._longest)
-            self._has_warned = True
-            return None
-        batch = {name: torch.tensor([ids], device=self.device) for name, ids in inputs.items()}
-        return self.model(**batch).logits[0, 0].item()
+    def _batches(self, inputs: list[Inputs]) -> list[list[Inputs]]:
+        """Texts of about the same length, or of exactly the same for a model that padding would disturb."""
+        batches: list[list[Inputs]] = []
+        width = 0
+        for each in sorted(inputs, key=lambda each: -len(each["input_ids"])):
+            length, shortest = len(each["input_ids"]), width * (1 - MOST_PADDING) if self._may_pad else width
+            if not batches or length < shortest or (len(batches[-1]) + 1) * width > BATCH_TOKENS:
+                batches.append([])
+                width = length
+            batches[-1].append(each)
+        return batches
 
-    def _inputs(self, prompt: Any, completion: Any) -> Mapping[str, list[int]]:
+    def _ignores_padding(self) -> bool:
+        """Some don't: FNet has no attention mask, and XLNet reads the last position."""
+        short, long = self._inputs("One", " two."), self._inputs("One", " two, three.")
+        tolerance = torch.finfo(self.model.dtype).eps ** 0.5
+        return torch.allclose(self._logits([short]), self._logits([short, long])[:1], atol=tolerance)
+
+    def _scores(self, batch: list[Inputs]) -> list[float]:
+        scores, kind = self._logits(batch), self.model.config.problem_type
+        if self.label is not None and kind != "regression":
+            are_exclusive = scores.shape[1] > 1 and kind != "multi_label_classification"
+            scores = scores.softmax(-1) if are_exclusive else scores.sigmoid()
+        return scores[:, self._column].tolist()
+
+    @torch.inference_mode()
+    def _logits(self, batch: list[Inputs]) -> torch.Tensor:
+        """Padding goes on the right, where it moves no token's position."""
+        columns = {name: [torch.tensor(each[name]) for each in batch] for name in batch[0]}
+        padded = {
+            name: pad_sequence(rows, batch_first=True, padding_value=self._padding.get(name, 0)).to(self.device)
+            for name, rows in columns.items()
+        }
+        return self.model(**padded).logits.float()
+
+    def _inputs(self, prompt: Any, completion: Any) -> Inputs:
+        encode = partial(self.tokenizer, split_special_tokens=True, return_attention_mask=True, verbose=False)
+        if self.label is not None and isinstance(prompt, str) and not self.tokenizer.chat_template:
+            return encode(prompt + reply_after_reasoning(completion))
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(completion, str):
@@ -234,6 +283,6 @@ class RewardModel:
             for turn in completion
         ]
         if self.tokenizer.chat_template:
-            return {"input_ids": encode_chat(self.tokenizer, [*prompt, *completion])}
-        texts = ("\n".join(str(turn["content"]) for turn in turns) for turns in (prompt, completion))
-        return self.tokenizer(*texts, split_special_tokens=True, verbose=False)
+            ids = encode_chat(self.tokenizer, [*prompt, *completion])
+            return {"input_ids": ids, "attention_mask": [1] * len(ids)}
+        return encode(*("\n".join(str(turn["content"]) for turn in turns) for turns in (prompt, completion)))
