@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from lean_trainer.checkpoint.files import read_records, replacing, writing
+from lean_trainer.checkpoint.files import replacing, writing
 from lean_trainer.checkpoint.run import COMPLETIONS, CURVES, METRICS, RunFolder
 from lean_trainer.errors import UsageError, masked, printable
 from lean_trainer.runtime.private import trackers_without_state
+from lean_trainer.runtime.records import read_records
 from lean_trainer.strategies import Strategy
 
 Log = Callable[[dict[str, Any], int], None]

@@ -23,7 +23,6 @@ from lean_trainer.checkpoint.files import (
     Saved,
     holds_other_files,
     read_manifest,
-    read_records,
     replacing,
     undo_half_replacement,
     writing,
@@ -33,6 +32,7 @@ from lean_trainer.checkpoint.saving import Writer
 from lean_trainer.checkpoint.settings import EXPLANATIONS, SCORING, Settings, as_stored, changes
 from lean_trainer.errors import UsageError
 from lean_trainer.runtime.ranks import Ranks
+from lean_trainer.runtime.records import read_records
 
 logger = logging.getLogger("lean_trainer")
 Record = Mapping[str, Any]

@@ -23,7 +23,7 @@ BY_CONTENT = {
 # After a change in one of these, evaluation results can't be compared with earlier ones.
 SCORING = {"eval_data_hash", "eval_data", "eval_rows", "eval_samples", "pass_reward", "beta", "max_new_tokens"}
 SCORING |= {"rewards", "reward_weights", "reward_model", "reward_model_files", "user_code", "script_code"}
-SCORING |= {"reward_labels"}
+SCORING |= {"reward_labels", "eval_temperature", "eval_top_p", "eval_top_k"}
 EXPLANATIONS = {
     "train_data": "train_data is compared as tokens, so it can differ though the files are the same: with another "
     "tokenizer or chat template, or a version of lean_trainer that prepares these rows differently.",

@@ -24,9 +24,9 @@ from lean_trainer.cli.show import show
 from lean_trainer.errors import TrainingError, UsageError, masked, masked_settings, printable
 from lean_trainer.recipes.flags import GRPOFlags, RecipeFlags
 from lean_trainer.runtime.ranks import exit_failed_rank, require_supported_system
+from lean_trainer.runtime.signals import exit_on_signals
 from lean_trainer.runtime.user_code import import_file
 from lean_trainer.trainer import TrainConfig
-from lean_trainer.trainer.signals import exit_on_signals
 
 logger = logging.getLogger("lean_trainer")
 USAGE = """\

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from lean_trainer.cli import failures
 from lean_trainer.errors import Interrupted, printable
 from lean_trainer.runtime.ranks import ON_LOOPBACK, loopback_rendezvous
-from lean_trainer.trainer.signals import SIGNALS, StopRequest, catch_signals, exit_on_signals
+from lean_trainer.runtime.signals import SIGNALS, StopRequest, catch_signals, exit_on_signals
 
 ADDRESS = "LEAN_TRAIN_LAUNCHER"  # the variable that gives a rank the number of its socket
 # Once a rank has ended, how long the others get to close their progress bars and trackers, and to report.

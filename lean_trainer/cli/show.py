@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lean_trainer.checkpoint.files import read_records
 from lean_trainer.errors import UsageError, printable
+from lean_trainer.runtime.records import read_records
 
 
 def show(run: str, step: str | None = None) -> str:

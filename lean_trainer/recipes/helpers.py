@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lean_trainer.checkpoint.files import read_records
 from lean_trainer.data import load_splits
 from lean_trainer.data.chat.template import ChatTemplate, read_template_arguments, set_chat_template
 from lean_trainer.data.dataset import iter_rows, row_at, row_name
@@ -21,6 +20,7 @@ from lean_trainer.rl.grpo import CHECKED_ROWS
 from lean_trainer.rl.prompts import Prompts, prepare_prompts
 from lean_trainer.rl.rewards import Rewards
 from lean_trainer.rl.tools import schema_of
+from lean_trainer.runtime.records import read_records
 from lean_trainer.runtime.user_code import find_in_file
 from lean_trainer.strategies import Strategy
 from lean_trainer.trainer import Trainer

@@ -1,6 +1,7 @@
 """The settings of GRPO."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.trainer.config import TrainConfig
@@ -11,6 +12,8 @@ ADVANTAGES = ("group", "leave_one_out")
 
 @dataclass(kw_only=True)
 class GRPOConfig(TrainConfig):
+    """`TrainConfig`, with how episodes are sampled, scored and learned from."""
+
     batch_size: int = 8
     """Prompts in a step, over all ranks."""
     lr: float | None = 1e-6
@@ -20,7 +23,7 @@ class GRPOConfig(TrainConfig):
     max_new_tokens: int = 256
     """The most tokens in one reply."""
     temperature: float = 1.0
-    """Of the rollouts. Evaluation is greedy, unless eval_samples is above 1."""
+    """Of the rollouts that are learned from."""
     stop_strings: tuple[str, ...] = ()
     """A reply ends with the token that completes one of these."""
     max_turns: int | None = None
@@ -35,8 +38,14 @@ class GRPOConfig(TrainConfig):
     """Sample this many rollouts ahead, from older weights, while the updates run."""
     eval_samples: int = 1
     """Episodes of each held-out row. Above 1 they are sampled, and pass@k is logged too."""
+    eval_temperature: float | None = None
+    """Evaluation's own. Unset: greedy, or `temperature` with eval_samples above 1, eval_top_p or eval_top_k."""
+    eval_top_p: float = 1.0
+    """Evaluation samples from the likeliest tokens that make up this much of the probability."""
+    eval_top_k: int = 0
+    """Evaluation samples from this many of the likeliest tokens. 0: from all."""
     pass_reward: float = 1.0
-    """The least total reward that counts as a pass."""
+    """The least total reward that counts as a pass. Set it to get pass@k for a reward that never reaches 1."""
     loss: str = "dapo"
     """The loss and how it is averaged: dapo, grpo, dr_grpo, gspo, cispo, or file.py:name, a mean over tokens."""
     advantages: str = "group"
@@ -63,6 +72,7 @@ class GRPOConfig(TrainConfig):
     """The most memory for the sampler's keys and values, on each rank. Unset: a quarter of a GPU's, or 4 on a CPU."""
 
     FREE = TrainConfig.FREE | {"sampler_cache_gib", "reward_timeout", "step_timeout", "eval_samples", "pass_reward"}
+    FREE |= {"eval_temperature", "eval_top_p", "eval_top_k"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,14 +85,12 @@ class GRPOConfig(TrainConfig):
                     f"{name} must be one of {', '.join(known)}, or file.py:name, not {value!r}. "
                     f"A function goes to the trainer: GRPOTrainer(..., {name}=function)."
                 )
-        require_in_range("pass_reward", self.pass_reward)
         if isinstance(self.stop_strings, str) or not all(isinstance(each, str) and each for each in self.stop_strings):
             raise UsageError(f"stop_strings must be a list of strings, none of them empty, not {self.stop_strings!r}.")
         self.stop_strings = tuple(self.stop_strings)
         if self.max_lag and self.importance_cap is not None:
             raise UsageError("With max_lag the ratio is already taken against the sampler. Unset importance_cap.")
-        if self.pass_reward != 1 and self.eval_samples == 1:
-            raise UsageError("pass_reward is for pass@k, which needs eval_samples above 1.")
+        self._check_evaluation()
         self.require_at_least(0, "clip_low", "clip_high", "kl_coefficient")
         if self.temperature == 0:
             raise UsageError("temperature must be above 0, since a group's samples have to differ.")
@@ -92,3 +100,21 @@ class GRPOConfig(TrainConfig):
             require_in_range("reward_weights", weight)
         if self.reward_weights and not any(self.reward_weights):
             raise UsageError("reward_weights are all 0, so nothing would be learned.")
+
+    def _check_evaluation(self) -> None:
+        require_in_range("pass_reward", self.pass_reward)
+        if self.pass_reward != 1 and self.eval_samples == 1:
+            raise UsageError("pass_reward is for pass@k, which needs eval_samples above 1.")
+        self.require_at_least(0, "eval_temperature", "eval_top_k")
+        if not 0 < self.eval_top_p <= 1:
+            raise UsageError(f"eval_top_p must be above 0 and at most 1, not {self.eval_top_p}.")
+        if self.eval_temperature == 0 and (self.eval_samples > 1 or self.eval_truncation):
+            raise UsageError(
+                "eval_temperature 0 is greedy, so it can't go with eval_samples, eval_top_p or eval_top_k."
+            )
+
+    @property
+    def eval_truncation(self) -> dict[str, Any]:
+        """Evaluation's top_p and top_k, where they leave tokens out."""
+        top_p = {"top_p": self.eval_top_p} if self.eval_top_p < 1 else {}
+        return top_p | ({"top_k": self.eval_top_k} if self.eval_top_k else {})

@@ -31,6 +31,8 @@ METRICS = ("margin", "accuracy", "chosen_reward", "rejected_reward")
 
 @dataclass(kw_only=True)
 class DPOConfig(TrainConfig):
+    """`TrainConfig`, with the settings of the preference loss."""
+
     lr: float | None = 1e-6
     """The peak learning rate."""
     beta: float = 0.1

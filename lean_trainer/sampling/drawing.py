@@ -44,6 +44,20 @@ def exponential_noise(streams: Tensor, positions: Tensor, count: int) -> Tensor:
     return negative.log1p_().neg_()
 
 
+def truncated(logits: Tensor, settings: SamplingSettings) -> Tensor:
+    """The logits, with -inf outside top-k and top-p. A token that ties with the last one kept is kept too."""
+    if not settings.temperature or not (settings.top_k or settings.top_p < 1):
+        return logits
+    count = min(settings.top_k or logits.shape[-1], logits.shape[-1])
+    ranked = logits.topk(count).values
+    least = ranked[:, -1:]
+    if settings.top_p < 1:
+        total = (logits.masked_fill(logits < least, -math.inf) / settings.temperature).logsumexp(-1, keepdim=True)
+        mass = (ranked / settings.temperature - total).exp().cumsum(-1)
+        least = ranked.gather(1, (mass < settings.top_p).sum(-1, keepdim=True).clamp_(max=count - 1))
+    return logits.masked_fill(logits < least, -math.inf)
+
+
 def draw(logits: Tensor, temperature: float, streams: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """A token and its log-probability for each row of fp32 logits. Temperature 0 is greedy.
 
@@ -93,6 +107,7 @@ class TokenBuffer:
     def append(self, slots: Tensor, logits: Tensor) -> Tensor:
         """Draw each slot's next token from fp32 logits, and test whether it stops there, with no host sync."""
         lengths, live = self.lengths[slots], self.live[slots]
+        logits = truncated(logits, self.settings)
         tokens, logprobs = draw(logits, self.settings.temperature, self.streams[slots], lengths - self.starts[slots])
         self.ids[slots, lengths], self.logprobs[slots, lengths] = tokens, logprobs
         self.lengths[slots] = lengths = lengths + live

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from lean_trainer.errors import TrainingError
+from lean_trainer.errors import TrainingError, UsageError, require_in_range
 from lean_trainer.learner import Learner
 
 # Answers that come within this time are sampled together, so that quick environments always give the same batches.
@@ -16,17 +16,29 @@ GATHERING_SECONDS = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingSettings:
+    """How many completions to sample, from which distribution, and where they stop."""
+
     group_size: int = 1
     max_new_tokens: int = 256
     temperature: float = 1.0  # 0 is greedy, with log-probabilities at temperature 1
     stop_token_ids: tuple[int, ...] = ()
-    stop_strings: tuple[str, ...] = ()  # only for a sampler that lists it in its `extra_settings`
+    # These are only for a sampler that lists them in its `extra_settings`.
+    stop_strings: tuple[str, ...] = ()
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0  # applied after the temperature and top_k
+
+    def __post_init__(self) -> None:
+        require_in_range("top_k", self.top_k, at_least=0)
+        if not 0 < self.top_p <= 1:
+            raise UsageError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
 @dataclass
 class Completion:
+    """The tokens that were sampled after a prompt."""
+
     token_ids: list[int]  # the stop token included
-    logprobs: list[float]  # at the sampling temperature
+    logprobs: list[float]  # in the distribution that they were drawn from
     finished: bool  # by a stop token or string, not by the length limit
 
 

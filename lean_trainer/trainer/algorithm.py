@@ -9,8 +9,8 @@ from lean_trainer.data.loader import Batch, Cursor, Loader, ReadFailedElsewhere
 from lean_trainer.errors import OtherRankFailed
 from lean_trainer.learner import Learner
 from lean_trainer.report import Reporter
+from lean_trainer.runtime.signals import StopRequest
 from lean_trainer.trainer.config import TrainConfig
-from lean_trainer.trainer.signals import StopRequest
 
 Record = dict[str, Any]
 

@@ -29,6 +29,7 @@ class TrainConfig:
     max_steps: int | None = None
     """Stop after this many steps, if the epochs don't end first."""
     seed: int = 0
+    """Decides the order of the rows, dropout, and what is sampled."""
     shuffle: bool = True
     """Visit the rows in an order drawn from the seed and the epoch. A stream keeps its own order."""
 
@@ -39,6 +40,7 @@ class TrainConfig:
     warmup: float = 0
     """Warm-up steps, or if below 1 their share of the run."""
     warmup_shape: Literal["linear", "log"] = "linear"
+    """How the rate rises during warm-up."""
     warmup_lr: float = 0.0
     """The rate that warm-up starts from."""
     final_lr: float = 0.0
@@ -46,7 +48,9 @@ class TrainConfig:
     optim: Literal["adamw", "adam", "sgd"] = "adamw"
     """The optimizer."""
     betas: tuple[float, float] = (0.9, 0.999)
+    """The decay rates of Adam's two moving averages."""
     eps: float = 1e-8
+    """Added to Adam's denominator."""
     weight_decay: float = 0.0
     """Norms and biases get none."""
     max_grad_norm: float = 1.0
@@ -65,6 +69,8 @@ class TrainConfig:
     workers: int = 0
     """Processes per rank that read rows ahead."""
 
+    eval_only: bool = False
+    """Train nothing: score the model on the held-out rows, and keep the result in the output folder's evaluations/."""
     eval_every: int | None = None
     """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     save_every: int | None = 500
@@ -91,7 +97,7 @@ class TrainConfig:
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"output_dir", "epochs", "max_steps", "micro_batch_tokens", "micro_batch_size", "activation_checkpointing"}
         | {"compile", "workers", "eval_every", "save_every", "keep_last", "keep_best", "accept_changes", "report_to"}
-        | {"merge_lora", "export_dtype", "save_buffer_gib"}
+        | {"merge_lora", "export_dtype", "save_buffer_gib", "eval_only"}
     )
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:

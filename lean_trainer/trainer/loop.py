@@ -20,6 +20,7 @@ from lean_trainer.models.overrides import module_mode
 from lean_trainer.models.source import model_identity
 from lean_trainer.objectives.base import Collate, Objective
 from lean_trainer.report import Reporter
+from lean_trainer.runtime.signals import catch_signals, exit_as_error
 from lean_trainer.strategies import SingleDevice, Strategy
 from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, BatchFeed, Record, Run
@@ -32,7 +33,6 @@ from lean_trainer.trainer.optim import (
     refuse_unused_settings,
 )
 from lean_trainer.trainer.progress import Progress, Saver
-from lean_trainer.trainer.signals import catch_signals, exit_as_error
 from lean_trainer.trainer.supervised import Metrics, Supervised
 
 Callback = Callable[["Trainer", Record], None]

@@ -12,10 +12,10 @@ from lean_trainer.checkpoint.state import json_text
 from lean_trainer.data.loader import Cursor
 from lean_trainer.errors import Interrupted, TrainingError, UsageError
 from lean_trainer.models.source import remember_identity
+from lean_trainer.runtime.signals import exit_as_error
 from lean_trainer.strategies import StepResult
 from lean_trainer.trainer.algorithm import Algorithm, Record, Run
 from lean_trainer.trainer.optim import needs_total
-from lean_trainer.trainer.signals import exit_as_error
 
 MAX_NON_FINITE_IN_A_ROW = 5
 # How long a failed rank waits for the others. If they are stuck in the engine's collectives, they will never come.
