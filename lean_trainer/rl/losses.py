@@ -14,6 +14,7 @@ from lean_trainer.models.lora import is_new_adapter
 from lean_trainer.models.quantized import four_bit_layers
 from lean_trainer.objectives import Tokens
 from lean_trainer.rl.config import GRPOConfig
+from lean_trainer.sampling import LocalSampler, Sampler
 from lean_trainer.strategies import Strategy
 from lean_trainer.trainer import TrainConfig
 
@@ -21,6 +22,7 @@ Loss = Callable[[Tensor, Tokens], Tensor | tuple[Tensor, Mapping[str, Tensor]]]
 
 # exp() of a larger gap in log-probability could overflow, and infinity times a zero weight is NaN.
 MAX_LOG_RATIO = 20.0
+DEFAULT_IMPORTANCE_CAP = 2.0  # benchmarks/mismatch.py compares this rule with others
 
 
 def clipped_loss(
@@ -41,6 +43,13 @@ def kl_penalty(logprobs: Tensor, reference: Tensor) -> Tensor:
 def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
     """Truncated weights that correct for a sampler whose probabilities aren't the trainer's."""
     return (logprobs - sampler_logprobs).detach().exp().clamp(max=cap)
+
+
+def default_importance_cap(config: GRPOConfig, sampler: Sampler, learner: Learner) -> float:
+    """0 where there is nothing to correct: the built-in sampler in fp32 has the trainer's probabilities, on a 4-bit
+    base too, and with a lag the loss's own ratio is taken against the sampler."""
+    is_exact = type(sampler) is LocalSampler and sampler.dtype == learner.dtype == torch.float32
+    return 0.0 if is_exact or config.max_lag else DEFAULT_IMPORTANCE_CAP
 
 
 def row_mean(values: Tensor, tokens: Tokens) -> Tensor:
@@ -81,10 +90,17 @@ def built_in_loss(config: GRPOConfig) -> Loss:
     return losses[config.loss]
 
 
-def total_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+def total_loss(
+    config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens, *, default_cap: float = 0.0
+) -> tuple[Tensor, dict[str, Tensor]]:
     """`loss`, with the mismatch weight and the KL term that the config asks for. Divide its sum by `divisor`."""
     if "old_logprobs" not in tokens:  # the weights that sampled are those being trained, so no pass was spent on them
         tokens = tokens.with_column("old_logprobs", logprobs.detach())
+    cap = default_cap if config.importance_cap is None else config.importance_cap
+    if cap and "sampler_logprobs" in tokens:
+        # The weight goes on the token's gradient. On its loss, GSPO's shared ratio would average it over the row.
+        weights = importance_weights(tokens["old_logprobs"], tokens["sampler_logprobs"], cap=cap)
+        logprobs = logprobs.detach() + weights * (logprobs - logprobs.detach())
     kl = kl_penalty(logprobs, tokens["reference_logprobs"]) if config.kl_coefficient else None
     result = loss(logprobs, tokens)
     values, metrics = (result[0], dict(result[1])) if isinstance(result, tuple) else (result, {})
@@ -96,8 +112,6 @@ def total_loss(config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens)
     if "sampler_logprobs" in tokens:
         own = logprobs.detach() if config.max_lag else tokens["old_logprobs"]
         metrics["sampler_gap"] = (own - tokens["sampler_logprobs"]).abs()
-    if (cap := config.importance_cap) is not None:
-        values = values * importance_weights(tokens["old_logprobs"], tokens["sampler_logprobs"], cap=cap)
     if kl is not None:
         metrics["kl"] = kl
         # The ratio gives the estimate the gradient of the true KL, which k3 alone lacks.
