@@ -19,11 +19,12 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from lean_trainer import CausalLM, Learner, UsageError
 from lean_trainer.kernels import attention, kernels_for
 from lean_trainer.kernels.portable import Kernels
-from lean_trainer.objectives.causal_lm.packing import build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.packing import build_pack, grown_pack_tokens, plan_packs
 
 PACKED = ["qwen2", "qwen3", "llama", "mistral", "gemma2", "gpt2", "granite", "qwen3_moe"]
 
@@ -130,6 +131,40 @@ def test_a_prompt_is_computed_once_unless_there_is_dropout(dropout, computed):
     prompt = list(range(2, 32))
     learner.forward_backward([{"input_ids": [*prompt, n, 7, 8], "labels": [-100] * 30 + [n, 7, 8]} for n in range(8)])
     assert seen == {"backbone": computed, "head": 8 * 3}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "limit", "computed"),
+    [
+        (40, None, [40 + 8 * 20]),
+        (40, 128, [40 + 4 * 20] * 2),  # the user's limit holds
+        (4, None, [4 + 4 * 20] * 2),  # so little is shared that it isn't worth the memory
+    ],
+)
+def test_a_micro_batch_grows_to_compute_a_long_prompt_once(prompt, limit, computed, monkeypatch):
+    monkeypatch.setattr(Kernels, "micro_batch_tokens", 128)
+    model, reference, seen = decoder(), decoder(), []
+    learner = Learner(model, optimizer=sgd, micro_batch_tokens=limit)
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    rows = [{"input_ids": [*range(2, 2 + prompt), *[n] * 21], "labels": [-100] * prompt + [n] * 21} for n in range(8)]
+    learner.forward_backward(rows)
+    plain_loss(reference, rows).backward()
+    assert seen == computed
+    assert_close(gradients(model), gradients(reference))
+
+
+def test_a_large_models_micro_batch_does_not_grow():
+    qwen_1_5b = transformers.Qwen2Config(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28)
+    assert grown_pack_tokens(qwen_1_5b) < Kernels.micro_batch_tokens
+
+
+def test_a_loss_function_computes_one_chunk_of_logits_only_once():
+    learner, flops = Learner(decoder(), optimizer=sgd), []
+    for loss in (None, lambda logprobs, tokens: -logprobs):
+        with FlopCounterMode(display=False) as counter:
+            learner.forward_backward([{"input_ids": list(range(2, 18))}], loss)
+        flops.append(counter.get_total_flops())
+    assert flops[1] - flops[0] == (15 - 11) * 2 * learner.model.lm_head.weight.numel()  # 15 targets, and chunks of 11
 
 
 def test_attention_never_sees_more_than_one_row(monkeypatch):

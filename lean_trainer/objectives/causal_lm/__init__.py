@@ -25,7 +25,7 @@ from lean_trainer.models.structure import (
 )
 from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, WithRouterLoss
 from lean_trainer.objectives.causal_lm.head import Head, logits_at, read_logits
-from lean_trainer.objectives.causal_lm.packing import backbone_outputs, build_pack, plan_packs
+from lean_trainer.objectives.causal_lm.packing import backbone_outputs, build_pack, grown_pack_tokens, plan_packs
 from lean_trainer.objectives.causal_lm.probe import enable_packing
 from lean_trainer.objectives.model_loss import ModelLoss
 from lean_trainer.objectives.rows import (
@@ -83,7 +83,8 @@ class CausalLM(Objective):
         self.head = Head(support.rule, self.kernels)
         self.has_dropout = has_dropout(model)
         self.vocabulary = self.logits_per_token = decoder.get_input_embeddings().weight.shape[0]
-        self.positions = max_positions(decoder.config.get_text_config())
+        self.text_config = decoder.config.get_text_config()
+        self.positions = max_positions(self.text_config)
 
     def speed_up(self, compiler: Compiler | None) -> Mapping[nn.Module, Callable[..., Any]]:
         self.head = Head(self.support.rule, self.kernels, compiler)
@@ -144,10 +145,13 @@ class CausalLM(Objective):
         # Rows that shared a prefix would share its dropout too, and the router's loss would count it once.
         share = self.packed and not (self.has_dropout and self.model.training) and not self._adds_router_loss()
         longest = max((len(document.ids) for document in documents), default=0)
+        budget = self.token_budget(limits, longest)
+        grown = min(4 * budget, grown_pack_tokens(self.text_config)) if share and not limits.tokens else 0
         plan = plan_packs(
             [document.ids if self.packed else np.empty(longest) for document in documents],
             share=share,
-            max_tokens=self.token_budget(limits, longest),
+            max_tokens=budget,
+            grown_tokens=grown,
             max_rows=limits.rows,
             parts=len(self.strategy.devices),
             groups=list(groups.values()),

@@ -102,14 +102,16 @@ class _HeadCall:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Saves no logits. A summed loss computes its gradients in the forward pass, and other outputs recompute them."""
+    """A summed loss computes its gradients in the forward pass. Other outputs keep one chunk of logits, which takes
+    no more memory than computing it did, and recompute the rest.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: _HeadCall) -> Tensor:
         summed = call.spec.output == "loss"
-        ctx.call, ctx.fused = call, summed and call.differentiate
+        ctx.call, ctx.fused, ctx.kept = call, summed and call.differentiate, []
         upstream = torch.full((len(hidden), 1), -1.0, device=hidden.device) if ctx.fused else None
-        values, ctx.gradients = _score_chunks(hidden, weight, bias, call, upstream, ctx.needs_input_grad)
+        values, ctx.gradients = _score_chunks(hidden, weight, bias, call, upstream, ctx.needs_input_grad, ctx.kept)
         if not ctx.fused:
             ctx.save_for_backward(hidden, weight, bias)
         return -values[:, 0].sum()[None] if summed else values
@@ -122,7 +124,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
             return *(None if each is None else cast(each, torch.float32).mul_(upstream) for each in gradients), None
         hidden, weight, bias = ctx.saved_tensors
         with torch.autocast(hidden.device.type, enabled=False):
-            gradients = _score_chunks(hidden, weight, bias, call, upstream.contiguous(), ctx.needs_input_grad)[1]
+            _, gradients = _score_chunks(
+                hidden, weight, bias, call, upstream.contiguous(), ctx.needs_input_grad, ctx.kept
+            )
         if gradients[1] is not None:  # autograd would cast it into a new buffer
             gradients[1] = cast(gradients[1], weight.dtype)
         return *gradients, None
@@ -135,21 +139,27 @@ def _score_chunks(
     call: _HeadCall,
     upstream: Tensor | None,
     needed: tuple[bool, ...],
+    kept: list[Tensor],
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Log-probabilities (and entropies), and with `upstream` also the gradients of hidden, weight and bias."""
+    """Log-probabilities (and entropies), and with `upstream` also the gradients of hidden, weight and bias.
+
+    Without `upstream` it ends on the first chunk, and leaves those logits in `kept` for the backward pass to start on.
+    """
     head, kernels = call.head, call.head.kernels
     weight, bias = head.cast(hidden.dtype, weight if call.half_weight is None else call.half_weight, bias)
     values = hidden.new_empty(len(hidden), 1 + call.spec.entropy, dtype=torch.float32)
     gradients: list[Tensor | None] = [None, None, None]
     hidden_gradients = []
     chunk_rows, strip_rows = (max(1, count // len(weight)) for count in (kernels.chunk_logits, kernels.strip_logits))
-    for start in range(0, len(hidden), chunk_rows):
+    starts = range(0, len(hidden), chunk_rows)
+    for start in reversed(starts) if upstream is None else starts:
         chunk = hidden[start : start + chunk_rows]
-        raw = head.product(chunk, weight.T, bias)
+        raw = kept.pop() if kept else head.product(chunk, weight.T, bias)
         for index, strip in enumerate(raw.split(strip_rows)):
             at = slice(start + index * strip_rows, start + index * strip_rows + len(strip))
             values[at] = head.score(strip, call.labels[at], None if upstream is None else upstream[at], call.spec)
         if upstream is None:
+            kept += [raw] if call.differentiate and not start else []
             continue
         # `score` has overwritten `raw` with its gradient.
         hidden_gradients.append((raw @ weight).float())

@@ -4,6 +4,7 @@ A prefix that a row shares with the one before it is stored once.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, starmap
@@ -23,6 +24,9 @@ MIN_SHARED = 4
 REUSED_PER_TOKEN = 16
 # torch.compile specialises on sizes of 1, so smaller sizes are padded to this.
 MIN_SIZE = 2
+# Packs of the default size grow where that saves this share of the work, by computing shared prefixes less often.
+WORTH_GROWING = 0.1
+GROWN_ACTIVATION_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,19 @@ def build_pack(rows: Sequence[np.ndarray], *, share: bool, multiple: int = 1) ->
     return Pack(ids, position_ids, segments), places
 
 
+def grown_pack_tokens(config: Any) -> int:
+    """How far a pack may grow: as many tokens as have `GROWN_ACTIVATION_BYTES` of fp32 activations, in a Llama."""
+    width = config.hidden_size
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    return GROWN_ACTIVATION_BYTES // (4 * config.num_hidden_layers * (10 * width + 4 * int(np.max(inner))))
+
+
 def plan_packs(
     rows: Sequence[np.ndarray],
     *,
     share: bool,
     max_tokens: int,
+    grown_tokens: int = 0,
     max_rows: int | None = None,
     parts: int = 1,
     groups: Sequence[list[int]] | None = None,
@@ -88,6 +100,7 @@ def plan_packs(
     """Group row indices into packs of about equal cost, aiming at a multiple of `parts` packs.
 
     Each of `groups` stays in one pack, in its own order. A row or group that is past the limits gets a pack to itself.
+    Each pack computes its rows' shared prefix again. If larger packs save much of that, they hold up to `grown_tokens`.
     """
     if not rows:
         return []
@@ -115,15 +128,21 @@ def plan_packs(
                 used = len(rows[group[0]]) + rest
         return packs
 
-    count = math.ceil(len(packs := fill(max_tokens)) / parts) * parts
-    if count == 1:
-        return packs
-    # Binary search for the smallest limit that needs no more packs. That evens them out, and lowers peak memory.
-    low, high = 0, max_tokens
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(fill(middle)) <= count else (middle, high)
-    return fill(high)
+    def fill_evenly(limit: int) -> list[list[int]]:
+        """Binary search for the smallest limit that needs no more packs. That evens them out, and saves memory."""
+        count = math.ceil(len(packs := fill(limit)) / parts) * parts
+        if count == 1:
+            return packs
+        return fill(bisect_left(range(limit), True, key=lambda smaller: len(fill(smaller)) <= count))
+
+    def cost(packs: list[list[int]]) -> int:
+        return sum(len(rows[pack[0]]) + sum(starmap(cost_after, pairwise(pack))) for pack in packs)
+
+    packs = fill_evenly(max_tokens)
+    if share and len(packs) > 1 and grown_tokens > max_tokens:
+        grown = fill_evenly(grown_tokens)
+        return grown if cost(grown) <= (1 - WORTH_GROWING) * cost(packs) else packs
+    return packs
 
 
 def run_backbone(backbone: nn.Module, input_ids: Tensor, position_ids: Tensor, attend: Any) -> Tensor:
