@@ -23,7 +23,10 @@ Writer = Callable[[Tensors, Tensor], None]
 
 
 class FrozenCopy:
-    """Takes no memory until it is loaded. `model` may be sharded: only its class and config are used."""
+    """A whole copy of a model, as for generating, which `load(learner.named_weights())` fills.
+
+    It takes no memory until it is loaded. `model` may be sharded: only its class and config are used.
+    """
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.original, self.device, self.dtype = without_peft(model), device, dtype

@@ -75,7 +75,7 @@ def load_model(
 def load_config(
     name: Name, *, strategy: Placement, trust_remote_code: bool = False, revision: str | None = None
 ) -> Any:
-    """For an adapter, its base model's."""
+    """The config of a Hub model or a folder, without its weights. For an adapter, its base model's."""
     if base := _load_in_turns(AdapterBase.read, name, revision, strategy.ranks, "model"):
         name, revision = base.name, base.revision
     load = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=trust_remote_code)
@@ -85,7 +85,7 @@ def load_config(
 def load_tokenizer(
     name: Name, *, strategy: Placement, trust_remote_code: bool = False, revision: str | None = None
 ) -> Any:
-    """For an adapter that has none, its base model's."""
+    """The tokenizer of a Hub model or a folder. For an adapter that has none, its base model's."""
 
     def load(name: Name, **options: Any) -> Any:
         if not optional_file(name, "tokenizer_config.json", **options) and (base := AdapterBase.read(name, **options)):

@@ -19,6 +19,7 @@ FIXED_SCALINGS = ("linear", "yarn", "llama3")
 
 
 def is_peft(model: nn.Module) -> bool:
+    """Whether the model has a peft adapter."""
     peft = sys.modules.get("peft")  # a model can't be peft's unless peft is loaded
     return peft is not None and isinstance(model, peft.PeftModel)
 

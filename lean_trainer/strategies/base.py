@@ -26,6 +26,8 @@ Attend = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class StepResult:
+    """What `Learner.step` returns: the gradient norm, and whether the update was applied."""
+
     grad_norm: float  # before clipping
     applied: bool
     rescaled: bool = False  # skipped for an fp16 overflow that a lower loss scale may cure
@@ -263,6 +265,8 @@ class Strategy:
 
 
 class SingleDevice(Strategy):
+    """One process on one device, which by default is a GPU if there is one."""
+
     allows_4bit = allows_compile = keeps_weights = True
 
     def __init__(self, *, device: str | torch.device | None = None) -> None:

@@ -14,6 +14,8 @@ from lean_trainer.strategies.base import Strategy
 
 
 class DDP(Strategy):
+    """A whole copy of the model on every rank, with gradients averaged by DistributedDataParallel."""
+
     allows_4bit = allows_compile = keeps_weights = True
     mid_step = False  # a training pass has begun since the last step
 

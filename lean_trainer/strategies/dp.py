@@ -16,7 +16,7 @@ from lean_trainer.strategies.base import Strategy
 
 
 class DP(Strategy):
-    """`devices` defaults to every GPU. A device may be named twice: `["cpu", "cpu"]` runs two real replicas."""
+    """Several devices in one process. `devices` defaults to every GPU, and may name a device twice."""
 
     def __init__(self, *, devices: Sequence[str | torch.device] | None = None) -> None:
         require_one_rank("DP")

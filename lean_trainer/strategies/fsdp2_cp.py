@@ -19,7 +19,7 @@ from lean_trainer.strategies.shards import DTensorStrategy, drops_layers
 
 
 class FSDP2CP(DTensorStrategy):
-    """`cp` ranks share each pack's tokens. `replicas` groups of ranks each hold one sharded copy (HSDP)."""
+    """FSDP2. `cp` ranks share each pack's tokens, and `replicas` groups of ranks each hold one sharded copy (HSDP)."""
 
     def __init__(
         self, *, cp: int = 1, replicas: int = 1, device: str | torch.device | None = None, timeout: float | None = None

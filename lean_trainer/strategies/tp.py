@@ -26,7 +26,10 @@ PER_HEAD = "replicated_with_grad_allreduce"
 
 
 class TP(DTensorStrategy):
-    """`tp` defaults to all ranks. Ranks left over are data-parallel. Embeddings and the head stay whole."""
+    """Tensor parallelism over `tp` ranks, by default all of them. Ranks left over are data-parallel.
+
+    The model's config must have a `base_model_tp_plan`. Embeddings and the head stay whole.
+    """
 
     keeps_weights = True
 

@@ -28,7 +28,13 @@ SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # what torch's optimizers ke
 
 
 class DeepSpeedZeRO(Strategy):
-    """`config` is a DeepSpeed file's path, or a dict. `stage` and `tp` default to its values, or else to 2 and 1."""
+    """DeepSpeed's ZeRO. `config` is a file's path or a dict. `stage` and `tp` default to its values, or to 2 and 1.
+
+    A config that names no stage is stage 0, as in DeepSpeed. Its optimizer (AdamW, Adam or SGD) and its scheduler
+    (WarmupLR, WarmupDecayLR or WarmupCosineLR) become the trainer's settings, and `total_num_steps` is `max_steps`.
+    Stage 3 holds up to a billion gathered weights, unless you lower `stage3_max_live_parameters`. It can't go with
+    `tp`. DeepSpeed's own state is global, so all its engines in a process share one device and one `tp`.
+    """
 
     mid_step = False  # a training pass has begun since the last step
 
