@@ -16,7 +16,7 @@ from ranks import run_ranks
 from lean_trainer import TrainingError
 from lean_trainer.errors import Interrupted
 from lean_trainer.rl import LocalSampler
-from lean_trainer.trainer import signals
+from lean_trainer.runtime import signals
 
 NAME = "model.norm.weight"
 

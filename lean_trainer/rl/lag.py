@@ -94,14 +94,16 @@ class RolloutQueue:
             self._wait(self._sampling)
         self.rollouts.sync(self.run.learner)
 
-    def sample_now(self, rows: Sequence[SeededRow], size: int = 0, temperature: float | None = None) -> list[Group]:
+    def sample_now(
+        self, rows: Sequence[SeededRow], size: int = 0, temperature: float | None = None, **truncation: Any
+    ) -> list[Group]:
         """Every row's group, on every rank. Of a TP or CP group one rank samples for all, since they must agree."""
         own = self.strategy.shard(rows)
 
         def own_groups() -> list[Group]:
             self._wait(self._scoring)  # neither the sampler nor a reward is ever called from two threads at once
             with self.run.stop_request.interruptible():
-                return self.rollouts.score(own, self.rollouts.play(own, size, temperature))
+                return self.rollouts.score(own, self.rollouts.play(own, size, temperature, **truncation))
 
         return with_rows(self.strategy.gather(self.strategy.broadcast(own_groups)), rows)
 
