@@ -3,7 +3,8 @@
 One episode of GRPO, from its row to the update:
 
 1. `GRPO.learn` (grpo.py) takes a rollout from the `RolloutQueue` (lag.py), which picks the rows and sends the weights.
-2. `Rollouts.play` (rollouts.py) starts an agent (agents.py) for the episode, and the agent calls its `Policy`.
+2. `Rollouts.play` (rollouts.py) starts an agent (agents.py) for the episode, and the agent calls its `Policy`,
+   directly or over HTTP (endpoint.py).
 3. The `EpisodeScheduler` (scheduler.py) passes each call to the sampler, and a `Transcript` keeps the tokens.
 4. `Rollouts.score` calls the rewards (rewards.py). The queue then gives each group its advantages (episode.py).
 5. `to_rows` makes the rows, `forward_backward` runs `total_loss` (losses.py) on them, and the `Trainer` steps.

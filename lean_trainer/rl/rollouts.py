@@ -17,6 +17,7 @@ from lean_trainer.models.structure import is_decoder, without_peft
 from lean_trainer.rl import agents
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Group, own_copy
+from lean_trainer.rl.policy import Endpoint
 from lean_trainer.rl.prompts import Prompt, Prompts
 from lean_trainer.rl.rewards import Reward, Rewards
 from lean_trainer.rl.scheduler import Agent, EpisodeScheduler, RunningEpisode
@@ -57,7 +58,7 @@ class Rollouts:
         _check_sampler(config, sampler)
         self.config, self.tokenizer = config, text_tokenizer(tokenizer)
         self.sampler: Any = sampler
-        self.environment = environment
+        self.environment, self._endpoint = environment, Endpoint(config)
         self.rewards = Rewards(rewards, config.reward_weights)
         toolbox, plain = Toolbox(tools) if tools else None, without_peft(model)
         schemas = toolbox.schemas if toolbox else None
@@ -116,6 +117,10 @@ class Rollouts:
         else:
             send_named_weights(self.sampler, learner)
 
+    def close(self) -> None:
+        """Stop the server behind `policy.base_url`, if an agent has started it. The next use starts it again."""
+        self._endpoint.close()
+
     def check(self, row: Any, number: int, title: str) -> int:
         """Refuse a row that can't be played or scored. Returns its prompt's length, or 0 if that isn't known yet."""
         try:
@@ -152,7 +157,10 @@ class Rollouts:
         # With these two the sampler's log-probabilities are part of the loss, so even their rounding must repeat.
         lockstep = config.max_lag > 0 or config.importance_cap is not None
         timeout = config.step_timeout or DEFAULT_STEP_TIMEOUT
-        scheduler = EpisodeScheduler(self._agent, episodes, self.rewards.loop, timeout=timeout, lockstep=lockstep)
+        loop, decode = self.rewards.loop, self.tokenizer.decode
+        scheduler = EpisodeScheduler(
+            self._agent, episodes, loop, self._endpoint, decode, timeout=timeout, lockstep=lockstep
+        )
         try:
             requests = scheduler.start(None if is_own_agent else [row.seed for row in rows])
             if self.max_turns > 1 and isinstance(self.sampler, LocalSampler):

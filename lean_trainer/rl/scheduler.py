@@ -1,6 +1,7 @@
 """Runs one rank's episodes at the same time, each as a coroutine, and passes their calls to the sampler."""
 
 import asyncio
+import bisect
 import itertools
 import math
 import time
@@ -13,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
 from lean_trainer.errors import TrainingError, masked
-from lean_trainer.rl.policy import Call, LimitReached, Policy, start_counting_calls
+from lean_trainer.rl.policy import Call, Endpoint, LimitReached, Order, Policy, start_counting_calls
 from lean_trainer.rl.transcript import BadCall, Exchange, Transcript
 from lean_trainer.runtime.threads import EventLoop, place_in
 from lean_trainer.sampling import Completion
@@ -36,6 +37,8 @@ class RunningEpisode:
     is_done: bool = False  # its agent has returned
     timed_out: bool = False
     reached_limit: bool = False  # and its agent didn't catch that
+    limits_sent: list[str] = field(default_factory=list)  # over HTTP, where the client raises an error of its own
+    last_answered: Order = ()
     result: Any = None
     error: str | None = None
     fatal: BaseException | None = None
@@ -50,8 +53,17 @@ class EpisodeScheduler:
     """
 
     def __init__(
-        self, agent: Agent, episodes: Sequence[RunningEpisode], loop: EventLoop, *, timeout: float, lockstep: bool
+        self,
+        agent: Agent,
+        episodes: Sequence[RunningEpisode],
+        loop: EventLoop,
+        endpoint: Endpoint,
+        decode: Callable[[list[int]], str],
+        *,
+        timeout: float,
+        lockstep: bool,
     ) -> None:
+        self._endpoint, self._decode = endpoint, decode
         self._agent, self._loop, self._timeout, self._lockstep = agent, loop, timeout, lockstep
         self._episodes, self._indices = episodes, {episode: index for index, episode in enumerate(episodes)}
         self._events: SimpleQueue[tuple[RunningEpisode, Event]] = SimpleQueue()
@@ -87,7 +99,9 @@ class EpisodeScheduler:
 
     async def _run(self, episode: RunningEpisode) -> None:
         start_counting_calls()
-        policy = Policy(partial(self._submit, episode), partial(self._events.put, (episode, "at work")))
+        submit = partial(self._submit, episode)
+        policy = Policy(submit, partial(self._events.put, (episode, "at work")), self._endpoint)
+        self._endpoint.episodes[policy.api_key] = submit
         try:
             episode.result = await self._agent(policy, episode.row)
         except* LimitReached:
@@ -96,10 +110,17 @@ class EpisodeScheduler:
             episode.fatal = _first_of(errors)
         except* BaseException as errors:  # sys.exit() too
             error = _first_of(errors)
-            place = place_in(traceback.extract_tb(error.__traceback__))
-            episode.error = episode.error or f"it raised {masked(repr(error)):.300} at {place}"
+            if any(limit in f"{error} {error.__cause__}" for limit in episode.limits_sent):
+                episode.reached_limit = True
+            else:
+                place = place_in(traceback.extract_tb(error.__traceback__))
+                episode.error = episode.error or f"it raised {masked(repr(error)):.300} at {place}"
+        finally:
+            del self._endpoint.episodes[policy.api_key]
 
     def _submit(self, episode: RunningEpisode, call: Call) -> None:
+        if call.over_http:  # It follows the replies that its agent may have seen. Calls that tie are sorted by seed.
+            call.order = (*episode.last_answered, -1)
         self._events.put((episode, call))
         if self._is_closed:  # looked at second, so that either `close` finds the call or this line finds it closed
             raise BadCall("This episode is over.")
@@ -112,14 +133,31 @@ class EpisodeScheduler:
         return len(self._deadlines) + len(self._ready) + len(self._released)
 
     def reply(self, context: int, completion: Completion) -> None:
-        episode, exchange = self._sampling.pop(context)
+        episode, exchange = self._sampling[context]
+        call, completion = exchange.call, self._until_stop(completion, exchange.call.stop)
+        reply = episode.transcript.complete(exchange, completion)
+        del self._sampling[context]  # only now, so that `close` finds the call if that raised
         episode.paused[exchange] = context
         episode.sampling -= 1
-        exchange.call.result.set_result(episode.transcript.complete(exchange, completion))
+        episode.last_answered = max(episode.last_answered, call.order)
+        call.sampled = exchange.ids, completion
+        call.result.set_result(reply)
         if episode.is_done:
             self._release(episode)
         elif not episode.sampling:
             self._deadlines[episode] = time.monotonic() + self._timeout
+
+    def _until_stop(self, completion: Completion, strings: Sequence[str]) -> Completion:
+        """A call's own stop strings are applied after sampling, which gives the same tokens, with any sampler."""
+        ids = completion.token_ids
+
+        def has_stop(length: int) -> bool:
+            return any(string in self._decode(ids[:length]) for string in strings)
+
+        if not has_stop(len(ids)):
+            return completion
+        length = bisect.bisect_left(range(len(ids)), True, key=has_stop)
+        return Completion(ids[:length], completion.logprobs[:length], finished=True)
 
     def answers(self, *, wait: bool, gather: float, stalled: bool = False) -> dict[int, Request | None]:
         if self._lockstep and not (wait or stalled):
@@ -139,6 +177,8 @@ class EpisodeScheduler:
         while self._deadlines and self._lockstep:
             self._lockstep = self._receive(LOCKSTEP_SECONDS, first_only=True) or not (self._ready or stalled)
         self._loop.blocked_at(BLOCKED_SECONDS)  # lets an agent that makes several calls at once make them all
+        if any(exchange.call.over_http for _, exchange in self._ready):  # and lets them arrive
+            time.sleep(GATHERING_SECONDS)
 
     def _requests(self) -> dict[int, Request]:
         """A call goes on in its parent's context, unless another has."""
@@ -179,11 +219,14 @@ class EpisodeScheduler:
             if episode.is_done or episode.timed_out:
                 raise BadCall("This episode is over.")
             self._ready.append((episode, episode.transcript.add(call)))
-        except (BadCall, LimitReached) as error:
+        except BaseException as error:
+            # Whatever is wrong with a request is its own episode's trouble.
+            if not isinstance(error, Exception if call.over_http else (BadCall, LimitReached)):
+                call.result.set_exception(BadCall("The run has failed."))
+                raise
+            if call.over_http and isinstance(error, LimitReached):
+                episode.limits_sent.append(str(error))
             call.result.set_exception(error)
-        except BaseException:
-            call.result.set_exception(BadCall("The run has failed."))
-            raise
         else:
             episode.sampling += 1
             self._deadlines.pop(episode, None)
