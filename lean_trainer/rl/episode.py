@@ -113,7 +113,8 @@ def _rows_of(episode: Episode) -> list[dict[str, Any]]:
             row["advantage"] = episode.advantage[own] if isinstance(episode.advantage, list) else episode.advantage
         if own.stop > own.start:
             rows.append(row)
-    return rows
+    # Over HTTP a slow call can't be told from a later one, so the calls' order must not decide the rows'.
+    return sorted(rows, key=lambda row: (row["input_ids"], row["labels"]))
 
 
 def _is_for_the_loss(column: str, value: Any) -> bool:

@@ -133,8 +133,10 @@ class Rollouts:
             raise UsageError(f"{row_name(row, number, title)}: {error}") from None
         return length
 
-    def play(self, rows: Sequence[SeededRow], size: int = 0, temperature: float | None = None) -> list[Group]:
-        """`size` episodes of each row at `temperature`, by default the config's."""
+    def play(
+        self, rows: Sequence[SeededRow], size: int = 0, temperature: float | None = None, **truncation: Any
+    ) -> list[Group]:
+        """`size` episodes of each row at `temperature`, by default the config's. `truncation` is top_k and top_p."""
         if not rows:
             return []
         config, size, is_own_agent = self.config, size or self.config.group_size, self.own_reward == "agent"
@@ -153,9 +155,10 @@ class Rollouts:
             temperature=config.temperature if temperature is None else temperature,
             stop_token_ids=self.chat_format.stop_ids,
             stop_strings=config.stop_strings,
+            **truncation,
         )
         # With these two the sampler's log-probabilities are part of the loss, so even their rounding must repeat.
-        lockstep = config.max_lag > 0 or config.importance_cap is not None
+        lockstep = config.max_lag > 0 or bool(config.importance_cap)
         timeout = config.step_timeout or DEFAULT_STEP_TIMEOUT
         loop, decode = self.rewards.loop, self.tokenizer.decode
         scheduler = EpisodeScheduler(
