@@ -132,14 +132,18 @@ def test_compiled_blocks_decode_the_same_tokens_with_one_graph(caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("adapted", [False, True])
 def test_the_number_of_compiled_graphs_doesnt_grow_with_the_depth(adapted, monkeypatch, caplog):
-    torch.compiler.reset()
-    graphs = []
+    graphs, counts = [], []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph))
-    model = decoder("qwen2", num_hidden_layers=5)
-    model = add_lora(model, 2) if adapted else model
-    sampler = LocalSampler(model, dtype=torch.bfloat16, compile=True)
-    sampler.sync(Learner(model))
-    assert len(graphs) == 1 and "failed its check" not in caplog.text
+    for layers in (2, 36):
+        torch.compiler.reset()
+        graphs.clear()
+        model = decoder("qwen2", num_hidden_layers=layers)
+        model = add_lora(model, 2) if adapted else model
+        sampler = LocalSampler(model, dtype=torch.bfloat16, compile=True)
+        sampler.sync(Learner(model))
+        tokens(sampler, settings=SamplingSettings(group_size=2, max_new_tokens=3))
+        counts.append(len(graphs))
+    assert counts == [1, 1] and "failed its check" not in caplog.text
 
 
 def test_a_dropped_sampler_frees_its_kept_cache_without_the_garbage_collector(engines, monkeypatch):
@@ -209,10 +213,9 @@ def test_the_cache_stays_within_its_budget_and_changes_no_token(budget, new_toke
     assert budget / 2 < engines[0][1] <= budget < engines[1][1]
 
 
-def test_a_prompt_is_stored_once_in_the_compute_type(engines, monkeypatch):
-    monkeypatch.setattr(local, "kernels_for", Kernels)
-    tokens(loaded(decoder(), dtype=torch.bfloat16), [[5] * 100], SamplingSettings(group_size=8, max_new_tokens=2))
-    assert engines[0][1] == (100 + 8 * 2) * (2 * 2 * 2 * 8) * 2  # tokens, layers x (key, value) x heads x dim, bytes
+def test_a_prompt_is_stored_once(engines):
+    tokens(loaded(decoder()), [[5] * 100], SamplingSettings(group_size=8, max_new_tokens=2))
+    assert engines[0][1] == (100 + 8 * 2) * (2 * 2 * 2 * 8) * 4  # tokens, layers x (key, value) x heads x dim, bytes
 
 
 def test_a_head_that_is_kept_in_fp32_computes_in_fp32():

@@ -34,10 +34,6 @@ class CpuKernels(Kernels):
     batch_size_ratio = 0.875
     smallest_batch = 1
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.cache_dtype = torch.float32  # attention runs in fp32, so this saves a cast in every step
-
     def attention(self, segments: Segments, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         return _attention(segments, query, key, value, options)
 
@@ -55,7 +51,7 @@ class CpuKernels(Kernels):
         return super().add_in_fp32(total, self.cast(part, torch.float32))  # adding mixed types makes an unpooled copy
 
     def layer_cache(self, shape: CacheShape, layer: LayerShape) -> LayerCache:
-        return CpuLayerCache(shape, layer)
+        return CpuLayerCache(shape, layer, self.device, self.cache_dtype())
 
     def capacity(self, new_tokens: int) -> int:
         return new_tokens + -new_tokens % min(KEY_BLOCK, new_tokens)
@@ -88,30 +84,26 @@ class _PrepackedLinear(DecodingLinear):
 
 
 class CpuLayerCache(LayerCache):
-    """In fp32, with the heads first and the keys transposed, which is the order they are read in."""
+    """The keys are stored transposed, which is the order they are read in."""
 
-    def __init__(self, shape: CacheShape, layer: LayerShape) -> None:
-        self.shape, self.layer = shape, layer
-        heads, dtype = layer.key_heads, torch.float32
-        self.prompt_keys = torch.zeros(heads, shape.prompts, layer.key_dim, shape.prompt_tokens, dtype=dtype).mT
-        self.prompt_values = torch.zeros(heads, shape.prompts, shape.prompt_tokens, layer.value_dim, dtype=dtype)
-        self.block = min(KEY_BLOCK, shape.new_tokens)
-        blocks = math.ceil(shape.new_tokens / self.block)
-        self.keys = torch.zeros(heads, shape.rows, blocks, layer.key_dim, self.block, dtype=dtype)
-        self.values = torch.zeros(heads, shape.rows, shape.new_tokens, layer.value_dim, dtype=dtype)
+    def allocate(self, zeros: Callable[..., Tensor]) -> None:
+        shape, layer, self.block = self.shape, self.layer, min(KEY_BLOCK, self.ring)
+        self.prompt_keys = zeros(shape.prompts, layer.key_dim, shape.prompt_tokens).mT
+        self.prompt_values = zeros(shape.prompts, shape.prompt_tokens, layer.value_dim)
+        self.keys = zeros(shape.rows, math.ceil(self.ring / self.block), layer.key_dim, self.block)
+        self.values = zeros(shape.rows, self.ring, layer.value_dim)
 
-    def store_rows(self, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
-        self.keys[:, slots, positions // self.block, :, positions % self.block] = key.float()
-        self.values[:, slots, positions] = value.transpose(0, 1).float()
+    def store_rows(self, slots: Tensor, places: Tensor, key: Tensor, value: Tensor) -> None:
+        self.keys[:, slots, places // self.block, :, places % self.block] = key.float()
+        self.values[:, slots, places] = value.transpose(0, 1).float()
 
-    def read_rows(self, slots: Tensor, positions: Tensor) -> list[Tensor]:
-        keys = self.keys[:, slots, positions // self.block, :, positions % self.block]
-        return [keys, self.values[:, slots, positions].transpose(0, 1)]
+    def read_rows(self, slots: Tensor, places: Tensor) -> list[Tensor]:
+        keys = self.keys[:, slots, places // self.block, :, places % self.block]
+        return [keys, self.values[:, slots, places].transpose(0, 1)]
 
-    def own_scores(self, batch: DecodeBatch, query: Tensor) -> Tensor:
-        blocks = math.ceil(batch.span / self.block)
-        weights = query[:, :, :, None].expand(-1, -1, -1, blocks, -1)
-        return _weighted_sums(batch, self.keys.flatten(2, 3), weights).flatten(3)[..., : batch.span]
+    def own_scores(self, batch: DecodeBatch, query: Tensor, span: int) -> Tensor:
+        weights = query[:, :, :, None].expand(-1, -1, -1, math.ceil(span / self.block), -1)
+        return _weighted_sums(batch, self.keys.flatten(2, 3), weights).flatten(3)[..., :span]
 
     def own_sums(self, batch: DecodeBatch, weights: Tensor) -> Tensor:
         return _weighted_sums(batch, self.values, weights[:, :, :, None])[:, :, :, 0]

@@ -53,12 +53,13 @@ class CudaKernels(Kernels):
             return packed_attention(segments, query, key, value, options)
         return _attention(segments, query, key, value, options)
 
+    def cache_dtype(self) -> torch.dtype:
+        in_half = self.dtype != torch.float32 and cache_works(LayerCache, self.device, self.dtype)
+        return self.dtype if in_half else torch.float32
+
     def layer_cache(self, shape: CacheShape, layer: LayerShape) -> LayerCache:
-        window = layer.options.window
-        # A prompt's completions read its keys in one call, so they can't each have their own sliding window.
-        sees_all = window is None or window >= shape.prompt_tokens + shape.new_tokens
-        able = self.flash and sees_all and flash_supports(layer.key_dim, layer.value_dim, layer.options)
-        if able and decoding_kernel_works(self.device, self.dtype):
+        able = self.flash and flash_supports(layer.key_dim, layer.value_dim, layer.options)
+        if able and cache_works(FlashLayerCache, self.device, self.dtype):
             return FlashLayerCache(shape, layer, self.device, self.dtype)
         return super().layer_cache(shape, layer)
 
@@ -153,28 +154,46 @@ def packed_attention(segments: Segments, query: Tensor, key: Tensor, value: Tens
 
 
 class FlashLayerCache(LayerCache):
+    def allocate(self, zeros: Callable[..., Tensor]) -> None:
+        """In memory the heads come after the tokens, as flash attention reads them."""
+        super().allocate(lambda *sizes: zeros(*sizes).permute(1, 2, 0, 3).contiguous().permute(2, 0, 1, 3))
+
     def attend(self, batch: DecodeBatch, query: Tensor) -> Tensor:
         """Attend to the prompts and to the generated tokens separately, then merge the two by their log-sum-exps."""
         # Treat the query heads that share a key head as query positions, so that its keys are read once.
         stacked = query.unflatten(1, (self.layer.key_heads, -1)).transpose(1, 2).contiguous()
-        prompts = batch.once("prompts", lambda: torch.arange(self.shape.prompts, device=query.device))
-        used = batch.once("used", lambda: batch.positions + 1)
+        used = batch.once(("used", self.ring), lambda: (batch.positions + 1).clamp(max=self.ring))
         own, own_mass = self._attend(batch, "own", stacked, self.keys, self.values, batch.slots, used)
-        on_grid = batch.by_cell(stacked, 0)
-        shared = self._attend(
-            batch, "shared", on_grid, self.prompt_keys, self.prompt_values, prompts, batch.prompt_lengths
-        )
-        prompt, prompt_mass = (batch.by_row(tensor, 0) for tensor in shared)
+        prompt, prompt_mass = self._attend_to_prompts(batch, stacked)
         share = torch.sigmoid(prompt_mass - own_mass)[..., None]
         merged = torch.addcmul(own * (1 - share), prompt, share)  # in fp32, as `share` is
         return merged.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
+
+    def _attend_to_prompts(self, batch: DecodeBatch, query: Tensor) -> tuple[Tensor, Tensor]:
+        window, cached = self.layer.options.window, (self.prompt_keys, self.prompt_values)
+        if window is None or window >= self.shape.prompt_tokens + self.shape.new_tokens:
+            # A prompt's completions all see the whole of it, so they read it together.
+            prompts = batch.once("prompts", lambda: torch.arange(self.shape.prompts, device=query.device))
+            output, mass = self._attend(
+                batch, "shared", batch.by_cell(query, 0), *cached, prompts, batch.prompt_lengths
+            )
+            return batch.by_row(output, 0), batch.by_row(mass, 0)
+
+        def find_visible() -> tuple[Tensor, Tensor]:
+            # The kernel's log-sum-exp over no keys may be either infinity, so a row reads one, which is then ignored.
+            visible = batch.visible_prompt_tokens(window)
+            return visible.clamp(min=1), (visible == 0)[:, None, None]
+
+        used, is_past_prompt = batch.once(("visible", window), find_visible)
+        output, mass = self._attend(batch, "windowed", query, *cached, batch.prompt_of_row, used)
+        return output, mass.masked_fill(is_past_prompt, -torch.inf)
 
     def _attend(
         self, batch: DecodeBatch, part: str, query: Tensor, keys: Tensor, values: Tensor, places: Tensor, used: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Split `query`, [rows, repeats, heads, dim], evenly over `places`, and attend to each one's `used` tokens."""
         _, count, width, _ = keys.shape
-        run = len(query) // len(places) * query.shape[1]
+        run, options = len(query) // len(places) * query.shape[1], self.layer.options
 
         def layout() -> dict[str, Tensor]:
             query_starts = torch.arange(len(places) + 1, device=places.device) * run
@@ -182,7 +201,7 @@ class FlashLayerCache(LayerCache):
             return {"query_starts": query_starts.int(), "key_starts": key_starts.int(), "used": used.int()}
 
         keys, values = (cached.permute(1, 2, 0, 3).flatten(0, 1) for cached in (keys, values))
-        sizes = {"max_keys": width, "scale": self.layer.options.scale} | batch.once((part, run), layout)
+        sizes = {"max_keys": width, "scale": options.scale} | batch.once((part, run, options.window), layout)
         output, log_sum = flash_attention_from_cache(query.flatten(0, 1), keys, values, **sizes)  # type: ignore[arg-type]
         return output.view(query.shape), log_sum.T.unflatten(0, query.shape[:2])
 
@@ -210,21 +229,25 @@ def packed_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @cache
-def decoding_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
-    # Three rows of two prompts, with two cells for each prompt.
-    layout = [0, 2, 3], [0, 17, 39], [2, 0, 3], [1, 0, 0, 2], [1, 50], [50, 1, 50]
-    shape, layer = CacheShape(4, 40, 2, 50), LayerShape(2, 64, 64, Options(0.3))
+def cache_works(kind: type[LayerCache], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this kind of cache, in half precision, attends as the portable one does in fp32."""
+    # Three rows of two prompts, with two cells for each prompt. A window of 24 holds all, some and none of a prompt.
+    layout = [0, 2, 3], [17, 0, 39], [2, 0, 3], [1, 0, 0, 2], [1, 50], [1, 0, 1]
 
-    def result(kind: type[LayerCache]) -> list[Tensor]:
-        cached = kind(shape, layer, device, dtype)
+    def result(kind: type[LayerCache], cache_dtype: torch.dtype, window: int | None) -> Tensor:
+        cached = kind(CacheShape(4, 40, 2, 50), LayerShape(2, 64, 64, Options(0.3, window=window)), device, cache_dtype)
         tensors = cached.prompt_keys, cached.prompt_values, cached.keys, cached.values
         query, *contents = _random(device, dtype, (3, 6, 64), *(tensor.shape for tensor in tensors))
         for tensor, content in zip(tensors, contents, strict=True):
             tensor.copy_(content)
         batch = DecodeBatch(*(torch.tensor(values, device=device) for values in layout), span=40)  # type: ignore[misc, arg-type]
-        return [cached.attend(batch, query)]
+        return cached.attend(batch, query)
 
-    return _agree("Flash decoding", lambda: result(FlashLayerCache), lambda: result(LayerCache))
+    return _agree(
+        "Flash decoding" if kind is FlashLayerCache else "Decoding in half precision",
+        lambda: [result(kind, dtype, window) for window in (None, 24)],
+        lambda: [result(LayerCache, torch.float32, window) for window in (None, 24)],
+    )
 
 
 def _random(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:

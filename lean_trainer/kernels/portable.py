@@ -45,7 +45,7 @@ class Kernels:
     records_steps = False  # whether `recorder` captures graphs
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self.cache_dtype = device, dtype, dtype
+        self.device, self.dtype = device, dtype
 
     # Training
 
@@ -77,8 +77,12 @@ class Kernels:
         """An upper bound on the bytes that can still be allocated: here, all of the host's memory."""
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
+    def cache_dtype(self) -> torch.dtype:
+        """Attention's scores are computed in fp32, so any other type would be cast in every step."""
+        return torch.float32
+
     def layer_cache(self, shape: CacheShape, layer: LayerShape) -> LayerCache:
-        return LayerCache(shape, layer, self.device, self.cache_dtype)
+        return LayerCache(shape, layer, self.device, self.cache_dtype())
 
     def capacity(self, new_tokens: int) -> int:
         """How many cache positions to allocate for a row of up to `new_tokens`."""

@@ -190,7 +190,7 @@ class LocalSampler:
         new_tokens = kernels.capacity(max(room, *(request.max_new_tokens for request in requests)))
         prompt_tokens = max(len(request.prompt) for request in requests)
         numbers = sum(layer.key_heads * (layer.key_dim + layer.value_dim) for layer in network.layers)
-        token_bytes = numbers * kernels.cache_dtype.itemsize
+        token_bytes = numbers * kernels.cache_dtype().itemsize
         tokens = self._budget(token_bytes * (prompt_tokens + new_tokens)) / token_bytes
         most = CacheShape(self._max_rows, new_tokens, len(requests) + expected, prompt_tokens)
         shape = plan_cache(most, math.ceil(sum(sizes) / len(sizes)), tokens)

@@ -52,6 +52,9 @@ class Engine:
             for slot, completion in finished.items():
                 sequence = scheduler.running[slot]
                 scheduler.pause(sequence, completion.token_ids)
+                # Tokens past a stop string are dropped, but in a full ring they have replaced some that are needed.
+                if lengths[slot] > max(sequence.cached + 1, runner.shortest_ring):
+                    sequence.cached = 0
                 dialogue.reply(sequence.context, completion)
             if scheduler.running:
                 answers = dialogue.answers(wait=False, gather=gather if finished else 0)

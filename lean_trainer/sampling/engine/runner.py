@@ -36,6 +36,7 @@ class Runner:
         self.record, self.compiled = record or (lambda step: step), compiled
         self.steps: dict[tuple[int, int, bool], Step] = {}  # by the arguments of `decode_step`
         self.caches = [kernels.layer_cache(shape, layer) for layer in network.layers]
+        self.shortest_ring = min(cache.ring for cache in self.caches)
         self.tokens = TokenBuffer(shape.rows, shape.new_tokens, settings, kernels.device, tokenizer)
         self.rows_per_prompt = min(settings.group_size, shape.rows)
         zeros = partial(torch.zeros, dtype=torch.int64, device=kernels.device)
@@ -59,11 +60,11 @@ class Runner:
         pack, indices = build_pack(prompts, share=True)  # for each prompt, where its tokens are in the pack
         pack, lengths, caches = pack.to(self.kernels.device), [len(prompt) for prompt in prompts], iter(self.caches)
         sources, owners = self._send(np.concatenate(indices)), self._send(np.repeat(slots, lengths))
-        positions = pack.position_ids[sources]
+        from_end = self._send(_following(np.array(lengths)))
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # each [tokens, heads, dim]
             cache = next(caches)
-            cache.store_prompts(owners, positions, key[sources], value[sources])
+            cache.store_prompts(owners, from_end, key[sources], value[sources])
             return self.kernels.attention(pack.segments, query, key, value, cache.layer.options)
 
         hidden = self.network.hidden_states(pack.input_ids, pack.position_ids, attend)  # [tokens, width]
@@ -98,10 +99,12 @@ class Runner:
         ).T
         new, lengths = own_lengths - cached, prompt_lengths + own_lengths
         tokens = np.concatenate([each.request.prompt[-count:] for each, count in zip(sequences, new, strict=True)])
-        new_index = self._cache_index(slots, new, first=cached)
-        prompt_index, own_index = self._cache_index(prompt_slots, prompt_lengths), self._cache_index(slots, own_lengths)
-        # All the prompts' keys are read before all the sequences' own. This order puts each one's after its prompt's.
-        owners = np.repeat(np.tile(np.arange(len(sequences)), 2), np.concatenate([prompt_lengths, own_lengths]))
+        new_slots, new_positions = self._cache_index(slots, new, first=cached)
+        old_slots, old_positions = self._cache_index(slots, cached)
+        prompt_index = self._send(np.repeat(prompt_slots, prompt_lengths)), self._send(_following(prompt_lengths))
+        following, rows = self._send(_following(new)), self._send(np.arange(len(tokens)))
+        # All the prompts' keys come first, then the cached ones, then the new. This order groups them by sequence.
+        owners = np.repeat(np.tile(np.arange(len(sequences)), 3), np.concatenate([prompt_lengths, cached, new]))
         order, caches = self._send(np.argsort(owners, kind="stable")), iter(self.caches)
         offsets = torch.from_numpy(np.cumsum([[0, *new], [0, *lengths]], axis=1, dtype=np.int32))
         segments = Segments(offsets, offsets, torch.arange(len(owners)), int(new.max()), int(lengths.max()))
@@ -109,12 +112,15 @@ class Runner:
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # each [new tokens, heads, dim]
             cache = next(caches)
-            cache.store_rows(*new_index, key, value)
-            parts = zip(cache.read_prompts(*prompt_index), cache.read_rows(*own_index), strict=True)
-            keys, values = (torch.cat(both).to(query.dtype).index_select(0, order) for both in parts)
+            # Where the ring has gone round, a later token is read in place of an earlier one, which the window hides.
+            old = cache.read_rows(old_slots, old_positions % cache.ring)
+            parts = zip(cache.read_prompts(*prompt_index), old, (key, value), strict=True)
+            keys, values = (torch.cat(each).to(query.dtype).index_select(0, order) for each in parts)
+            last = rows + following // cache.ring * cache.ring  # of the new tokens with one place, the last is kept
+            cache.store_rows(new_slots, new_positions % cache.ring, key[last], value[last])
             return self.kernels.attention(segments, query, keys, values, cache.layer.options)
 
-        positions = new_index[1] + self._send(np.repeat(prompt_lengths, new))
+        positions = new_positions + self._send(np.repeat(prompt_lengths, new))
         hidden = self.network.hidden_states(self._send(tokens), positions, attend)
         return hidden[self._send(np.cumsum(new) - 1)].to(self.kernels.dtype)
 
@@ -147,19 +153,22 @@ class Runner:
         # An idle row runs its first token again, and stores the result past the history that a later turn will need.
         ends = (self.tokens.lengths[slots] - 1).clamp(min=0)
         positions = ends * self.tokens.live[slots]
-        prompt_lengths = self.prompt_lengths[cells // self.rows_per_prompt]
-        batch = DecodeBatch(
-            slots, positions, cells, self.row_of_cell, self.prompt_lengths, prompt_lengths, span, in_order
-        )
+        prompts = cells // self.rows_per_prompt
+        batch = DecodeBatch(slots, positions, cells, self.row_of_cell, self.prompt_lengths, prompts, span, in_order)
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:  # each [rows, heads, dim]
             cache = next(caches)
-            cache.store_rows(slots, ends, key, value)
+            cache.store_rows(slots, batch.once(("places", cache.ring), lambda: ends % cache.ring), key, value)
             return cache.attend(batch, query)
 
-        ids = self.tokens.ids[slots, positions]
-        hidden = self.network.hidden_states(ids, prompt_lengths + positions, attend, compiled=self.compiled)
+        ids, in_sequence = self.tokens.ids[slots, positions], self.prompt_lengths[prompts] + positions
+        hidden = self.network.hidden_states(ids, in_sequence, attend, compiled=self.compiled)
         self.tokens.append(slots, self.network.logits(hidden))  # from [rows, vocabulary]
 
     def _send(self, values: list[int] | np.ndarray) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.kernels.device)
+
+
+def _following(counts: np.ndarray) -> np.ndarray:
+    """For runs of these lengths, laid end to end: how many tokens of its own run follow each token."""
+    return np.repeat(np.cumsum(counts) - 1, counts) - np.arange(counts.sum())
