@@ -5,9 +5,10 @@ Only torch is imported at the top, so that importing the package stays quick.
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -132,6 +133,14 @@ def block_class_names(model: nn.Module) -> set[str]:
 
 def attention_name(model: nn.Module) -> str:
     return model.config._attn_implementation  # type: ignore[union-attr, return-value]
+
+
+def without_gpu_kernels() -> AbstractContextManager[Any]:
+    """Have models use their PyTorch code, as they do for export, and not fla's, mamba_ssm's or causal_conv1d's.
+
+    transformers 5.17 calls those kernels whenever they are installed, even with tensors that are on the CPU.
+    """
+    return mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True)
 
 
 def ignored_on_loading(model: nn.Module) -> set[str]:

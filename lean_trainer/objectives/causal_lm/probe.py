@@ -19,7 +19,7 @@ from lean_trainer.models.overrides import overriding_forwards
 from lean_trainer.models.structure import backbone, find_blocks, is_multimodal, own_config
 from lean_trainer.objectives.causal_lm.head import logits_at
 from lean_trainer.objectives.causal_lm.packing import ATTENTION_NAME, build_pack, run_backbone
-from lean_trainer.runtime.private import attention_name
+from lean_trainer.runtime.private import attention_name, without_gpu_kernels
 
 # The probe runs before the model is sharded, on one CPU thread. Past this many weights, only new kinds of block run.
 PROBED_PARAMETERS = 500_000_000
@@ -54,7 +54,7 @@ def enable_packing(model: Any) -> PackingSupport:
     model.eval()
     if "flash" in original:  # the model may still be on the CPU, and in fp32
         language_model.set_attn_implementation("eager")
-    with _skipping_repeated_blocks(backbone(model)):
+    with _skipping_repeated_blocks(backbone(model)), without_gpu_kernels():
         plain_head, plain_loss = _check_head(model, rule, ids, router_loss)
         head_by_position = plain_head or _head_works_by_position(model, ids)
         causal = _is_causal(model, ids)
