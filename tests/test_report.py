@@ -33,6 +33,7 @@ def fit(folder, **options):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+@without_curves()
 def test_tensorboard_gets_what_the_metrics_file_has_across_a_resume(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -45,11 +46,10 @@ def test_tensorboard_gets_what_the_metrics_file_has_across_a_resume(tmp_path):
         assert {event.step: event.value for event in events.Scalars(name)} == pytest.approx(written)
 
 
-@pytest.mark.parametrize("name", sorted(set(tracking.LOGGER_TYPE_TO_CLASS) - {"tensorboard"}))
+@pytest.mark.parametrize("name", sorted(set(tracking.LOGGER_TYPE_TO_CLASS) - {"tensorboard", "wandb", "mlflow"}))
+@without_curves()
 def test_every_other_tracker_gets_the_loss(name, tmp_path, monkeypatch):
     service = mock.MagicMock()
-    service.utils.validation.MAX_PARAM_VAL_LENGTH = 6  # MLflow's tracker warns of longer settings
-    service.utils.validation.MAX_PARAMS_TAGS_PER_BATCH = 100
     service.__version__ = "4.0.0"
     for module in (name, "dvclive.plots"):
         monkeypatch.setitem(sys.modules, module, service)
@@ -149,6 +149,7 @@ def test_a_full_disk_is_one_line_that_names_the_file(tmp_path, name):
 
 
 @pytest.mark.parametrize("method", ["start", "store_init_configuration", "log", "finish"])
+@without_curves()
 def test_a_tracker_on_a_full_disk_is_named(tmp_path, monkeypatch, method):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")

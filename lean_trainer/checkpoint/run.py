@@ -50,10 +50,11 @@ class Notes:
     kept: list[int] = field(default_factory=list)  # the checkpoints that an earlier command asked to keep
     comparable_from: int = 0  # the first step that was evaluated as the run now is
     final: list[Any] | None = None  # the step that final/ is from, and the settings that it was exported with
+    tracker_runs: dict[str, str] = field(default_factory=dict)  # the run's id in W&B or MLflow
 
 
 class RunFolder:
-    """Every rank calls the public methods, in the same order. Only `claim` is for the main rank alone."""
+    """Every rank calls the public methods, in the same order, except `claim` and `remember_tracker_run`."""
 
     def __init__(self, path: Path, ranks: Ranks, *, buffer_gib: float | None = None) -> None:
         self.path, self.ranks, self.checkpoints = path, ranks, path / "checkpoints"
@@ -183,6 +184,10 @@ class RunFolder:
             return
         self._require_absent(name)
         self.notes.claimed.append(name)
+        self._write_config()
+
+    def remember_tracker_run(self, tracker: str, run_id: str) -> None:
+        self.notes.tracker_runs[tracker] = run_id
         self._write_config()
 
     def _require_absent(self, name: str, reason: str = NOT_OURS) -> None:

@@ -1,9 +1,10 @@
 """Sends each step's record to the screen, metrics.jsonl, curves.png and the trackers, from the main rank alone."""
 
 import json
+import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,21 @@ from tqdm import tqdm
 
 from lean_trainer.checkpoint.files import replacing, writing
 from lean_trainer.checkpoint.run import COMPLETIONS, CURVES, METRICS, RunFolder
-from lean_trainer.errors import UsageError, masked, printable
-from lean_trainer.runtime.private import trackers_without_state
+from lean_trainer.errors import masked, printable
+from lean_trainer.report.trackers import Log, open_tracker, require_trackers
 from lean_trainer.runtime.records import read_records
 from lean_trainer.strategies import Strategy
 
-Log = Callable[[dict[str, Any], int], None]
 NOT_ON_SCREEN = ("eval_reward/", "eval_rewards_not_finite", "eval_cut_off_share")
 SECONDS_BETWEEN_LINES = 5.0
 SECONDS_BETWEEN_PLOTS = 120.0
+MOST_COLUMNS = 4
 PANELS = {
-    "Loss": ("loss", "eval_loss"),
     "Reward": ("reward", "eval_reward"),
+    "Loss": ("loss", "eval_loss"),
+    "Entropy": ("entropy",),
+    "KL to the reference": ("kl",),
+    "Completion length": ("completion_length", "eval_completion_length"),
     "Gradient norm": ("grad_norm",),
     "Tokens per second": ("tokens_per_second",),
 }
@@ -33,11 +37,12 @@ PANELS = {
 class Reporter:
     def __init__(self, strategy: Strategy, folder: RunFolder | None, trackers: Sequence[str]) -> None:
         if trackers:
-            _require_trackers(trackers, folder)
+            require_trackers(trackers, folder)
         self.strategy, self.tracker_names = strategy, trackers
         self.folder = folder if strategy.is_main else None
         self.trackers: list[Log] = []
         self.is_running = False
+        self._evaluation_folder: Path | None = None
 
     def say(self, text: str) -> None:
         if self.strategy.is_main:
@@ -66,9 +71,8 @@ class Reporter:
             _drop_after(folder.path / METRICS, step, last_record)
             if COMPLETIONS in folder.notes.claimed:
                 _drop_after(folder.path / COMPLETIONS, step)
-            if self.tracker_names:
-                stack.enter_context(trackers_without_state())
-            self.trackers = [stack.enter_context(_open_tracker(name, folder)) for name in self.tracker_names]
+            trackers = (open_tracker(name, folder, resumes=step > 0) for name in self.tracker_names)
+            self.trackers = list(map(stack.enter_context, trackers))
         self.first_step, self.step, self.total = step, step, total
         self.started = self.last_plot = time.monotonic()
         self.last_line = self.started - SECONDS_BETWEEN_LINES
@@ -78,8 +82,19 @@ class Reporter:
         self.is_running = True
         stack.callback(setattr, self, "is_running", False)
 
+    @contextmanager
+    def keeping_completions(self, folder: Path | None) -> Iterator[None]:
+        """For an evaluation that is no part of a run."""
+        self._evaluation_folder = folder if self.strategy.is_main else None
+        try:
+            yield
+        finally:
+            self._evaluation_folder = None
+
     def log_completions(self, lines: Iterable[Mapping[str, Any]]) -> None:
-        if self.folder and self.is_running:
+        if self._evaluation_folder:
+            _append(self._evaluation_folder / COMPLETIONS, lines)
+        elif self.folder and self.is_running:
             self.folder.claim(COMPLETIONS)
             _append(self.folder.path / COMPLETIONS, lines)
 
@@ -153,8 +168,11 @@ def draw_curves(folder: Path) -> None:
     panels = {title: keys for title, keys in PANELS.items() if any(r.get(keys[0]) is not None for r in records)}
     if not panels:
         return
-    figure = Figure(figsize=(4 * len(panels), 3.2), layout="constrained")
-    for axes, (title, keys) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    rows = math.ceil(len(panels) / MOST_COLUMNS)
+    columns = math.ceil(len(panels) / rows)
+    figure = Figure(figsize=(4 * columns, 3.2 * rows), layout="constrained")
+    for place, (title, keys) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
         for key in keys:
             if points := [(record["step"], record[key]) for record in records if record.get(key) is not None]:
                 held_out = key.startswith("eval_")
@@ -162,44 +180,9 @@ def draw_curves(folder: Path) -> None:
                 steps, values = zip(*points, strict=True)
                 axes.plot(steps, values, marker=marker, lw=1.2, label="held out" if held_out else "training")
         axes.set(title=title, xlabel="step")
+        axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend()
     with replacing(folder / CURVES) as temporary:
         figure.savefig(temporary, format="png", dpi=110)
-
-
-def _require_trackers(names: Sequence[str], folder: RunFolder | None) -> None:
-    from accelerate.tracking import get_available_trackers
-
-    installed = [str(name) for name in get_available_trackers()]
-    if isinstance(names, str) or not set(names) <= set(installed):
-        raise UsageError(f"report_to is {names!r}, and must be a tuple of installed trackers: {installed}.")
-    if folder is None:
-        raise UsageError("report_to needs an output_dir.")
-
-
-@contextmanager
-def _open_tracker(name: str, folder: RunFolder) -> Iterator[Log]:
-    """A function that logs a step's values to one of accelerate's trackers, which is finished when the block ends."""
-    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
-
-    # The strategy knows the main rank. Asking accelerate would set up its global state, and a process group.
-    kind: Any = type(name, (LOGGER_TYPE_TO_CLASS[name],), {"main_process_only": False})
-    files = folder.path / name if kind.requires_logging_directory else f"to the {name} tracker"
-    plain = {key: each if isinstance(each, int | float | str) else str(each) for key, each in folder.config.items()}
-
-    def log(values: dict[str, Any], step: int) -> None:
-        with writing(files):
-            tracker.log(values, step=step)
-
-    with writing(files):
-        tracker = kind(name, folder.path) if kind.requires_logging_directory else kind(folder.path.resolve().name)
-        tracker.start()
-    try:
-        with writing(files):
-            tracker.store_init_configuration(plain)
-        yield log
-    finally:
-        with writing(files):
-            tracker.finish()
