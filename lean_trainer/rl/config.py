@@ -73,6 +73,11 @@ class GRPOConfig(TrainConfig):
 
     FREE = TrainConfig.FREE | {"sampler_cache_gib", "reward_timeout", "step_timeout", "eval_samples", "pass_reward"}
     FREE |= {"eval_temperature", "eval_top_p", "eval_top_k"}
+    FOR_TRAINING = (
+        *TrainConfig.FOR_TRAINING,
+        *("max_refills", "max_lag", "loss", "advantages", "scale_advantages", "clip_low", "clip_high"),
+        *("kl_coefficient", "updates_per_rollout", "mask_cut_off", "importance_cap"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,9 +114,7 @@ class GRPOConfig(TrainConfig):
         if not 0 < self.eval_top_p <= 1:
             raise UsageError(f"eval_top_p must be above 0 and at most 1, not {self.eval_top_p}.")
         if self.eval_temperature == 0 and (self.eval_samples > 1 or self.eval_truncation):
-            raise UsageError(
-                "eval_temperature 0 is greedy, so it can't go with eval_samples, eval_top_p or eval_top_k."
-            )
+            raise UsageError("eval_temperature 0 is greedy, so eval_samples, eval_top_p and eval_top_k can't apply.")
 
     @property
     def eval_truncation(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Direct preference optimisation: a step widens the margin between chosen and rejected replies."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,7 +16,7 @@ from lean_trainer.data.tokenize import PreferenceEncoder
 from lean_trainer.errors import UsageError, require_in_range
 from lean_trainer.learner import Learner
 from lean_trainer.learner.passes import balanced_share
-from lean_trainer.models import is_decoder
+from lean_trainer.models import is_decoder, is_peft
 from lean_trainer.models.loading import text_tokenizer
 from lean_trainer.objectives.rows import Tokens
 from lean_trainer.rl.losses import Reference
@@ -23,6 +24,7 @@ from lean_trainer.strategies import SingleDevice, Strategy
 from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, Record
 from lean_trainer.trainer.config import TrainConfig
+from lean_trainer.trainer.evaluation import standard_error
 from lean_trainer.trainer.loop import Callback, Trainer
 
 CHECKED_PAIRS = 2_000  # before the first step. Later ones are checked when they come up.
@@ -67,14 +69,18 @@ class DPO(Algorithm):
     dropout = False
 
     def __init__(
-        self, config: DPOConfig, tokenizer: Any, reference: Reference, template_arguments: Mapping[str, Any] | None
+        self,
+        config: DPOConfig,
+        tokenizer: Any,
+        reference: Reference | None,
+        template_arguments: Mapping[str, Any] | None,
     ) -> None:
         self.config, self.tokenizer, self.reference = config, tokenizer, reference
         self.template_arguments = template_arguments
 
     @property
     def learners(self) -> Mapping[str, Learner]:
-        return {"": self.run.learner, **self.reference.learners}
+        return {"": self.run.learner, **(self.reference.learners if self.reference else {})}
 
     def check(self, data: Any, title: str) -> None:
         if hasattr(data, "__len__"):
@@ -92,26 +98,44 @@ class DPO(Algorithm):
         return result | {name: result[name] * result["weight"] / pairs for name in METRICS}  # from means over targets
 
     def evaluate(self, rows: Any) -> dict[str, float]:
-        """The mean loss and metrics over the pairs."""
-        rewards: list[float] = []
+        """The mean loss and metrics over the pairs. `eval_only` adds the standard errors, and `likelihood_accuracy`."""
+        sums: list[tuple[float, float]] = []  # each reply's log-probability, and its log-ratio to the reference
         for batch in self.run.batches(rows):
             own = self._own_rows(batch, "the evaluation data")
             scored = zip(self.run.learner.logprobs(own, together="pair"), own, strict=True)
-            log_ratios = [(logprobs - row["reference_logprobs"]).sum().item() for logprobs, row in scored]
-            rewards += self.run.strategy.gather([self.config.beta * log_ratio for log_ratio in log_ratios])
-        if not rewards:
+            own_sums = [(each.sum().item(), (each - row["reference_logprobs"]).sum().item()) for each, row in scored]
+            sums += self.run.strategy.gather(own_sums)
+        if not sums:
             raise UsageError("The evaluation data has no rows.")
-        metrics = pair_metrics(torch.tensor(rewards[0::2]), torch.tensor(rewards[1::2]))
-        return {name: values.double().mean().item() for name, values in metrics.items()}
+        logprobs, log_ratios = torch.tensor(sums, dtype=torch.float64).T
+        rewards, metrics = (self.config.beta * log_ratios).float(), {}
+        if self.reference or is_peft(self.run.learner.model):
+            metrics = pair_metrics(rewards[0::2], rewards[1::2])
+        errors = {}
+        if self.config.eval_only:
+            metrics["likelihood_accuracy"] = logprobs[0::2] > logprobs[1::2]
+            errors = {f"{name}_stderr": standard_error(values.tolist()) for name, values in metrics.items()}
+        return {name: values.double().mean().item() for name, values in metrics.items()} | errors
 
     def _own_rows(self, batch: Batch, title: str) -> list[Record]:
         """Two rows for each of this rank's pairs, with the reference's log-probabilities."""
         pairs = [self._sides(row, number, title) for row, number in zip(batch.rows, batch.numbers, strict=True)]
         own = balanced_share(self.run.strategy, [sum(len(side["input_ids"]) for side in pair) for pair in pairs])
         rows = [side | {"pair": place} for place, index in enumerate(own) for side in pairs[index]]
-        with self.reference.scorer(self.run.learner) as scorer:
-            scores = scorer.logprobs(rows, together="pair")  # packed as the policy's pass is, so both round alike
-        return [row | {"reference_logprobs": logprobs} for row, logprobs in zip(rows, scores, strict=True)]
+        return [
+            row | {"reference_logprobs": each} for row, each in zip(rows, self._reference_logprobs(rows), strict=True)
+        ]
+
+    def _reference_logprobs(self, rows: list[Record]) -> Sequence[Tensor | float]:
+        """Packed as the policy's pass is, so that both round alike. Only `eval_only` may have no reference."""
+        policy = self.run.learner
+        if self.reference:
+            with self.reference.scorer(policy) as scorer:
+                return scorer.logprobs(rows, together="pair")
+        if not is_peft(policy.model):
+            return [math.nan] * len(rows)
+        with policy.adapter_off():
+            return policy.logprobs(rows, together="pair")
 
     def _sides(self, row: Any, number: int, title: str) -> list[Record]:
         try:
@@ -152,7 +176,8 @@ class DPO(Algorithm):
 class DPOTrainer(Trainer):
     """Rows are preference pairs, or what `lean_trainer.data.tokenize_preferences` makes of them.
 
-    The reference is `model` as it is passed in. Checkpoints keep it.
+    The reference is `model` as it is passed in. Checkpoints keep it. With `eval_only` the model is trained already, so
+    its reference is `reference`, or else an adapter's base. With neither, only `likelihood_accuracy` can be given.
     """
 
     config: DPOConfig
@@ -169,13 +194,20 @@ class DPOTrainer(Trainer):
         optimizer: OptimizerFactory | None = None,
         callbacks: Sequence[Callback] = (),
         template_arguments: Mapping[str, Any] | None = None,
+        reference: nn.Module | None = None,
     ) -> None:
-        if not is_decoder(model):
-            raise UsageError(f"DPO needs a transformers decoder, and {type(model).__name__} is not one.")
+        for each in (model, reference or model):
+            if not is_decoder(each):
+                raise UsageError(f"DPO needs a transformers decoder, and {type(each).__name__} is not one.")
         strategy = strategy or SingleDevice()
         config = config.filled(strategy)
-        reference = Reference(model, config, strategy)
-        dpo = DPO(config, text_tokenizer(tokenizer), reference, template_arguments)
+        if reference is not None and not config.eval_only:
+            raise UsageError(
+                "--reference-model (reference=) is for --eval-only. Training's is the model it starts from."
+            )
+        start = reference if config.eval_only else model
+        frozen = None if start is None else Reference(start, config, strategy)
+        dpo = DPO(config, text_tokenizer(tokenizer), frozen, template_arguments)
         super().__init__(
             model,
             config,
@@ -187,4 +219,7 @@ class DPOTrainer(Trainer):
             optimizer=optimizer,
             callbacks=callbacks,
         )
-        self.reference = reference.frozen
+        self.reference = frozen.frozen if frozen else None
+        if frozen is None:
+            found = "The adapter's base is taken as that" if is_peft(model) else "Without it they are left out"
+            dpo.run.say(f"DPO's loss and margin need the model that training began from (--reference-model). {found}.")

@@ -19,7 +19,7 @@ from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
 from lean_trainer.rl.lag import QueuedRollout, RolloutQueue, upgraded
 from lean_trainer.rl.losses import Loss, Reference, divisor, total_loss
-from lean_trainer.rl.monitor import Monitor, logged_lines, summarize
+from lean_trainer.rl.monitor import Monitor, evaluation_lines, evaluation_metrics, summarize, training_lines
 from lean_trainer.rl.parts import Curriculum, Parts
 from lean_trainer.rl.rewards import Reward, RewardModel, name_of
 from lean_trainer.rl.rollouts import Rollouts, seeded_rows
@@ -51,6 +51,12 @@ class GRPO(Algorithm):
         super().bind(run)
         config, self.learner, self.strategy = self.config, run.learner, run.strategy
         self.rollouts.bind(self.learner)
+        sampler = self.rollouts.sampler
+        if ignored := config.eval_truncation.keys() - getattr(sampler, "extra_settings", ()):
+            raise UsageError(
+                f"{type(sampler).__name__} doesn't list {min(ignored)} in its `extra_settings`, so it might ignore "
+                f"eval_{min(ignored)}."
+            )
         self._queue = RolloutQueue(run, self.rollouts, self.parts)
         in_fp32, needs_scores = self.learner.dtype == torch.float32, not self.parts.has_own_loss
         self._monitor = Monitor(run.say, in_fp32=in_fp32, lags=config.max_lag > 0, needs_scores=needs_scores)
@@ -134,7 +140,7 @@ class GRPO(Algorithm):
 
     def _report(self, groups: list[Group]) -> Record:
         """Log a rollout's episodes, give any warning that is due, and return its metrics."""
-        self.run.log_completions(logged_lines(groups, "train"), step=self.run.step + 1)
+        self.run.log_completions(training_lines(groups), step=self.run.step + 1)
         self._monitor.after_rollout(groups)
         episodes = [episode for group in groups for episode in group]
         if all(episode.error for episode in episodes):
@@ -147,21 +153,26 @@ class GRPO(Algorithm):
         }
 
     def evaluate(self, rows: Any) -> dict[str, float]:
-        """The mean rewards of one greedy episode of each row, or of `eval_samples` sampled ones."""
+        """The mean rewards of `eval_samples` episodes of each row. By default that is one greedy episode."""
         config, size, groups = self.config, self.config.eval_samples, []
+        temperature, truncation = config.eval_temperature, config.eval_truncation
+        if temperature is None:
+            temperature = config.temperature if size > 1 or truncation else 0.0
         with waiting_for_generators(self.run.stop_request.interruptible):
             batches = self.run.batches(rows, size=max(1, config.batch_size * config.group_size // size))
             self._queue.send_weights()
             for batch in batches:
                 seeded = seeded_rows(batch.numbers, batch.rows, key=(config.seed,))
-                groups += self._queue.sample_now(seeded, size, config.temperature if size > 1 else 0.0)
+                groups += self._queue.sample_now(seeded, size, temperature, **truncation)
+        if not groups:
+            raise UsageError("The evaluation data has no rows.")
         if self._is_eval_data(rows):
-            self.run.log_completions(logged_lines(groups, "eval"), step=self.run.step)
-        measures = summarize(groups, with_turns=self.rollouts.has_turns)
-        if size > 1:
-            rewards = [[episode.reward for episode in group if episode.reward is not None] for group in groups]
-            measures[f"pass_at_{size}"] = fmean(any(each >= config.pass_reward for each in own) for own in rewards)
-        return {name: value for name, value in measures.items() if value is not None}
+            self.run.log_completions(evaluation_lines(groups, keep_all=config.eval_only), step=self.run.step)
+        metrics = evaluation_metrics(groups, config, with_turns=self.rollouts.has_turns)
+        if config.eval_only and "reward" not in metrics:
+            cause = groups[0][0].error or "no reward function gave a number"
+            raise TrainingError(f"No episode was scored. In the first, {cause}.")
+        return metrics
 
     def check(self, data: Any, title: str) -> None:
         rollouts, is_sized = self.rollouts, hasattr(data, "__len__") and hasattr(data, "__getitem__")
@@ -219,6 +230,7 @@ class GRPO(Algorithm):
 
     def close(self) -> None:
         self._queue.close()
+        self.rollouts.close()
 
 
 class GRPOTrainer(Trainer):
@@ -275,7 +287,7 @@ class GRPOTrainer(Trainer):
         others: Record = {f"reward {name}": function for name, function in rollouts.rewards.functions.items()}
         others |= {f"tool {name_of(tool)}": tool for tool in tools or ()} | {"agent": agent, "environment": environment}
         parts = Parts(config, others, advantages=advantages, loss=loss, keep=keep, curriculum=curriculum)
-        reference = Reference(model, config, strategy) if config.kl_coefficient else None
+        reference = Reference(model, config, strategy) if config.kl_coefficient and not config.eval_only else None
         super().__init__(
             model,
             config,

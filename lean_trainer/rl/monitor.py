@@ -7,7 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from lean_trainer.errors import TrainingError
+from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Episode, Group, as_json, has_advantage, text_of
+from lean_trainer.trainer.evaluation import standard_error
 
 LOGGED_EPISODES = 16
 LOGGED_CHARACTERS = 2000
@@ -21,8 +23,7 @@ GAP_IN_FP32, GAP_IN_16_BITS, GAP_WITH_LAG = 1e-3, 0.1, 0.5
 def summarize(groups: Sequence[Group], *, with_turns: bool) -> dict[str, Any]:
     """A mean is None if nothing was scored."""
     episodes = [episode for group in groups for episode in group if not episode.error]
-    measures = {"reward": _mean_reward(groups, None)}
-    measures |= {f"reward/{name}": _mean_reward(groups, name) for name in (episodes[0].rewards if episodes else ())}
+    measures = {name: _mean(chain.from_iterable(rows)) for name, rows in scores_by_row(groups).items()}
     measures |= {
         "rewards_not_finite": sum(episode.rewards_not_finite for episode in episodes),
         "completion_length": _mean(len(episode.token_ids) for episode in episodes),
@@ -34,20 +35,42 @@ def summarize(groups: Sequence[Group], *, with_turns: bool) -> dict[str, Any]:
     return measures
 
 
-def _mean_reward(groups: Sequence[Group], name: str | None) -> float | None:
-    """The mean of one reward, or of the totals, over the groups that it applies to.
+def scores_by_row(groups: Sequence[Group]) -> dict[str, list[list[float]]]:
+    """Each group's totals, as `reward`, and its scores from each function, as `reward/NAME`."""
+    names = next((episode.rewards for group in groups for episode in group if not episode.error), {})
+    return {"reward": _scores(groups, None)} | {f"reward/{name}": _scores(groups, name) for name in names}
+
+
+def _scores(groups: Sequence[Group], name: str | None) -> list[list[float]]:
+    """One reward's scores, or the totals, in the groups that it applies to.
 
     An episode that was lost or unscored is no success: it counts as 0, or as the lowest score if that is lower.
     """
-    scores: list[float | None] = []
+    rows = []
     for group in groups:
         values = [episode.reward if name is None else episode.rewards.get(name) for episode in group]
         has_failed = all(episode.error for episode in group) or any(episode.rewards_not_finite for episode in group)
         if has_failed or any(value is not None for value in values):
-            scores += values
-    known = [score for score in scores if score is not None]
+            rows.append(values)
+    known = [score for row in rows for score in row if score is not None]
     floor = min([0.0, *known])
-    return fmean(floor if score is None else score for score in scores) if known else None
+    return [[floor if score is None else score for score in row] for row in rows] if known else []
+
+
+def evaluation_metrics(groups: Sequence[Group], config: GRPOConfig, *, with_turns: bool) -> dict[str, float]:
+    """`summarize`, and pass@k for a reward that can be passed. With `eval_only`, the standard errors too."""
+    measures, scores = summarize(groups, with_turns=with_turns), scores_by_row(groups)
+    if config.eval_samples > 1:
+        name, mark = f"pass_at_{config.eval_samples}", config.pass_reward
+        passed = [any(each.reward is not None and each.reward >= mark for each in group) for group in groups]
+        is_asked_for = config.is_set("pass_reward") or (config.keep_best or "").endswith(name)
+        # No pass at all is a result if a reward is right or wrong. It says nothing of a probability, which is never 1.
+        is_binary = any(rows and set(chain.from_iterable(rows)) <= {0, 1} for rows in scores.values())
+        if any(passed) or is_asked_for or is_binary:
+            measures[name], scores[name] = fmean(passed), [[float(each)] for each in passed]
+    for name, rows in scores.items() if config.eval_only else ():
+        measures[f"{name}_stderr"] = standard_error([*map(sum, rows)], [*map(len, rows)]) if rows else None
+    return {name: value for name, value in measures.items() if value is not None}
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -55,7 +78,16 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(known) if known else None
 
 
-def logged_lines(groups: Sequence[Group], split: str) -> list[dict[str, Any]]:
+def evaluation_lines(groups: Sequence[Group], *, keep_all: bool) -> list[dict[str, Any]]:
+    """Each row's first sample, then each row's second, whatever their rewards: every evaluation logs the same ones."""
+    places = [(row, sample) for sample in range(len(groups[0])) for row in range(len(groups))]
+    if not keep_all:
+        lost = [(row, sample) for row, sample in places if groups[row][sample].error]
+        places = list(dict.fromkeys(lost[:1] + places))[:LOGGED_EPISODES]
+    return [_line(groups[row][sample], "eval") | {"sample": sample} for row, sample in sorted(places)]
+
+
+def training_lines(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """The best episode, the worst and one that was lost. Then one of each prompt in turn, from the groups' two ends."""
     episodes = list(chain.from_iterable(groups))
     scored = [index for index, episode in enumerate(episodes) if episode.reward is not None]
@@ -67,7 +99,7 @@ def logged_lines(groups: Sequence[Group], split: str) -> list[dict[str, Any]]:
         orders.append([*order[:1], *reversed(order[1:])])
     in_turn = (index for turn in zip_longest(*orders) for index in turn)
     chosen = list(dict.fromkeys([*by_reward[-1:], *by_reward[:1], *lost[:1], *in_turn]))[:LOGGED_EPISODES]
-    return [_line(episodes[index], split) for index in sorted(chosen)]
+    return [_line(episodes[index], "train") for index in sorted(chosen)]
 
 
 def _line(episode: Episode, split: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from lean_trainer.strategies import SingleDevice, Strategy
 from lean_trainer.strategies.optimizers import OptimizerFactory
 from lean_trainer.trainer.algorithm import Algorithm, BatchFeed, Record, Run
 from lean_trainer.trainer.config import TrainConfig
+from lean_trainer.trainer.evaluation import evaluate_alone
 from lean_trainer.trainer.optim import (
     default_optimizer,
     group_rates,
@@ -78,9 +79,11 @@ class Trainer:
         self._supervised = Supervised(metrics)  # `predict` needs it under any algorithm
         self.algorithm = algorithm or self._supervised
 
+        if config.eval_only:
+            optimizer = None
         self._has_own_optimizer = optimizer is not None
         self._trainable_tensors = sum(parameter.requires_grad for parameter in model.parameters())
-        if train_data is not None:
+        if train_data is not None and not config.eval_only:
             optimizer = optimizer or default_optimizer(model, config)
         self.learner = Learner(
             model,
@@ -102,10 +105,10 @@ class Trainer:
             refuse_unused_settings(config, self.learner.optimizer)
 
         self.folder = None
-        if config.output_dir:
+        if config.output_dir and not config.eval_only:
             self.folder = RunFolder(Path(config.output_dir), self.strategy.ranks, buffer_gib=config.save_buffer_gib)
         self.progress, self._stopping = Progress(), False
-        self._reporter = Reporter(self.strategy, self.folder, config.report_to)
+        self._reporter = Reporter(self.strategy, self.folder, () if config.eval_only else config.report_to)
         self._run = run = Run(config, self.learner, self._reporter, lambda: self.progress.step)
         self._supervised.bind(run)
         if algorithm is not None:
@@ -117,8 +120,11 @@ class Trainer:
         """Train, or resume from the output folder's newest whole checkpoint. Returns the last step's record.
 
         On a signal or an exception, the last finished step is saved first.
+        With `eval_only`, it only evaluates, and returns that record.
         """
         config, progress = self.config, self.progress
+        if config.eval_only:
+            return self._evaluate_alone()
         loader, eval_settings = self._checked_loader(), self._check_evaluation()
         self._total = self._total_steps(loader)
         self._stopping = progress.stopped = False
@@ -255,6 +261,13 @@ class Trainer:
     def _evaluation(self) -> Record:
         return {f"eval_{name}": value for name, value in self.evaluate().items()}
 
+    def _evaluate_alone(self) -> Record:
+        if self.eval_data is None:
+            raise UsageError("eval_only needs held-out rows (--eval-data, eval_data=), and there are none.")
+        with closing(self.algorithm):
+            settings = self.config.settings() | self._check_evaluation() | self.algorithm.learning_settings()
+            return evaluate_alone(self._run, self._reporter, self._evaluation, settings)
+
     def _evaluate_at_start(self) -> None:
         if self.eval_data is not None and self.config.eval_every and not self.progress.step:
             self._log({"step": 0} | self._evaluation(), evaluate=False)
@@ -303,7 +316,8 @@ class Trainer:
         if isinstance(self.eval_data, Iterator):  # it can be read only once
             return {}
         loader = self._run.loader(self.eval_data)
-        return {"eval_data_hash": loader.fingerprint()} if self.folder and isinstance(self.eval_data, Sized) else {}
+        is_stored = self.config.output_dir and isinstance(self.eval_data, Sized)
+        return {"eval_data_hash": loader.fingerprint()} if is_stored else {}
 
     def _total_steps(self, loader: Loader) -> int | None:
         total, epochs = self.config.max_steps, self.config.epoch_limit

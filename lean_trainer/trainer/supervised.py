@@ -13,6 +13,7 @@ from lean_trainer.learner.learner import Output
 from lean_trainer.learner.passes import balanced_share
 from lean_trainer.objectives.base import row_length
 from lean_trainer.trainer.algorithm import Algorithm, Record, Run
+from lean_trainer.trainer.evaluation import standard_error
 
 Metrics = Callable[[list[Tensor], list[Any]], Mapping[str, float]]
 MAX_LOGITS_BYTES = 2 * 2**30
@@ -37,22 +38,35 @@ class Supervised(Algorithm):
             return self.learner.forward_backward(rows)
 
     def evaluate(self, rows: Any) -> dict[str, float]:
-        """The exact weighted mean `loss`, and what `metrics` returns."""
-        total = weight = 0.0
+        """The exact weighted mean `loss`, and what `metrics` returns. With `eval_only`, also `loss_stderr`."""
+        losses: list[tuple[float, float]] = []  # summed, with their weights
+        by_row: list[tuple[float, float]] = []
         predictions: list[Tensor] = []
         seen: list[Any] = []
         for batch in self._batches(rows):
             with self._own_rows(batch, "the evaluation data") as share:
-                result = self.learner.evaluate(share)
-            total += result["loss"] * result["weight"]
-            weight += result["weight"]
+                if self.run.config.eval_only and self.objective.gives_logprobs:
+                    own = [(-each.double().sum().item(), len(each)) for each in self.learner.logprobs(share)]
+                    losses = by_row = by_row + self._in_data_order(batch, own)
+                else:
+                    losses.append(self._summed_loss(share))
+                    # Such an objective gives only a batch's loss, so the standard error takes a pass for each row.
+                    for row in self._in_data_order(batch, share) if self.run.config.eval_only else ():
+                        by_row.append(self._summed_loss(self.strategy.shard([row])))
             if self.metrics:
                 predictions += self._predict_batch(batch, None)
                 seen += self._in_data_order(batch, share)
-        if not weight:
+        if not (weight := sum(weight for _, weight in losses)):
             raise UsageError("No row of the evaluation data has a target. Are all labels -100?")
-        results = self.metrics(predictions, seen) if self.metrics else {}
-        return {"loss": total / weight} | {name: float(value) for name, value in results.items()}
+        results = {"loss": sum(total for total, _ in losses) / weight}
+        if by_row:
+            results["loss_stderr"] = standard_error(*zip(*by_row, strict=True))
+        metrics = self.metrics(predictions, seen) if self.metrics else {}
+        return results | {name: float(value) for name, value in metrics.items()}
+
+    def _summed_loss(self, rows: Sequence[Any]) -> tuple[float, float]:
+        result = self.learner.evaluate(rows)
+        return result["loss"] * result["weight"], result["weight"]
 
     def predict(self, rows: Any, output: Output) -> list[Tensor]:
         predictions: list[Tensor] = []

@@ -55,14 +55,16 @@ def load_splits(
     `streaming`, it is called on the mixed stream and on the held-out texts. Without `data`, `built_in()` gives shuffled
     rows, or a task's own training and held-out rows, which are used as they are. The rows held out are all of
     `eval_data` or 64 of `data`, unless `eval_rows` says how many. A text file is read in pieces that fit `max_length`,
-    or `by_line`.
+    or `by_line`. With only `eval_data`, and no `built_in`, its rows are returned as both.
     """
     names = [data] if isinstance(data, str | os.PathLike) else list(data or ())
     mix.check_weights(weights, len(names))
     say: Say = (lambda line: None) if quiet else (lambda line: print(printable(line)))
     piece_bytes = None if by_line else min(max((max_length or PIECE_BYTES) - ADDED_TOKENS, 8), PIECE_BYTES)
     read = partial(open_parts, columns=columns, streaming=streaming, piece_bytes=piece_bytes)
-    if names or built_in is None:
+    if eval_data and not names and built_in is None:
+        parts = []
+    elif names or built_in is None:
         parts = read(names, split="train")
     elif columns and not eval_data:
         raise UsageError("--columns names the columns of --data, which isn't given.")
@@ -78,6 +80,15 @@ def load_splits(
     if eval_rows is None and not eval_parts:
         eval_rows = HELD_OUT_ROWS
 
+    if not parts:
+        if not eval_parts:
+            raise UsageError("--eval-rows 0 leaves no rows of --eval-data, and there is no --data.")
+        if streaming:
+            held_out = list(prepare(_split_streams([], eval_parts, eval_rows, (), say)[1]))
+        else:
+            eval_parts = _prepared(eval_parts, prepare, "Held out", allow_left_out, say)
+            held_out = _evaluated(mix.join_with_origins(eval_parts), eval_rows, _sources(eval_parts), say)
+        return held_out, held_out
     if streaming:
         stream, texts = _split_streams(parts, eval_parts, eval_rows, weights, say)
         return prepare(stream), list(prepare(texts)) or None
