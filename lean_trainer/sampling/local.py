@@ -60,7 +60,8 @@ class LocalSampler:
         compile: bool | None = None,
         tokenizer: Any = None,
     ) -> None:
-        self._tokenizer, self.extra_settings = tokenizer, () if tokenizer is None else ("stop_strings",)
+        self.dtype, self._tokenizer = dtype, tokenizer
+        self.extra_settings = ("top_k", "top_p") + (() if tokenizer is None else ("stop_strings",))
         require_in_range("max_rows", max_rows, at_least=1)
         require_in_range("cache_gib", cache_gib, above=0)
         self._copy = FrozenCopy(model, torch.device(device), dtype)
