@@ -133,12 +133,15 @@ def encode_rows(
 
     features = {name: datasets.List(datasets.Value("int32")) for name in columns}
     features |= {name: datasets.Value("string") for name in text_columns}
-    gc.freeze()  # or the collector walks all of torch's objects again and again, which takes a fifth of the time
+    # Unfrozen, the collector walks all of torch's objects again and again, which takes a fifth of the time.
+    if freezing := not gc.get_freeze_count():  # a freeze of the caller's must outlast this call
+        gc.freeze()
     try:
         key = [list(features), settings, hash_contents(rows), tokenizer_state(tokenizer)]
         result, note = cached_tables(key, lambda: to_tables(examples(), features), make_note=lambda: vars(summary))
     finally:
-        gc.unfreeze()
+        if freezing:
+            gc.unfreeze()
     return Tokenized(result, Summary(**note))
 
 
