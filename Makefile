@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXAMPLES := $(VENV)/examples
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_PARTS := gpu-tests gpu-rl gpu-sft gpu-hf-compile gpu-extras
@@ -9,10 +10,15 @@ GPU_BUDGET ?= 440
 GPU_BENCH = timeout --foreground --kill-after=10 $$(($(GPU_BUDGET) + 20)) \
 	$(PYTHON) -m benchmarks --device cuda --budget $(GPU_BUDGET)
 
-.PHONY: train test test-slow test-download test-vllm lint bench gpu $(GPU_PARTS)
+# Every test process would otherwise compile the package and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train install-dev test test-slow test-download test-examples test-vllm lint bench gpu $(GPU_PARTS)
 
 train: $(VENV)/.installed
 	$(BIN)/lean-train recipes/grpo_qwen.py $(ARGS)
+
+install-dev: $(VENV)/.installed-dev
 
 test: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(PYTEST) $(ARGS)
@@ -22,6 +28,9 @@ test-slow: $(VENV)/.installed-dev
 
 test-download: $(VENV)/.installed-dev
 	$(BIN)/pytest -m download $(ARGS)
+
+test-examples: $(EXAMPLES)/.installed
+	HF_HUB_OFFLINE=1 $(EXAMPLES)/bin/python -m pytest -m examples tests/test_agent_examples.py $(ARGS)
 
 # VLLM_PYTHON names a Python that has vLLM. It has a venv of its own, since it pins another torch.
 test-vllm: $(VENV)/.installed-dev
@@ -65,4 +74,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# The examples' libraries pin versions of their own, so they go in a venv that lies over the main one.
+$(EXAMPLES)/.installed: $(VENV)/.installed-dev examples/agents/requirements.txt
+	$(PYTHON) -m venv --without-pip $(EXAMPLES)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(EXAMPLES)/lib/*/site-packages)/main.pth"
+	$(EXAMPLES)/bin/python -m pip install --quiet --requirement examples/agents/requirements.txt
 	touch $@
