@@ -15,12 +15,13 @@ SIZES = {
     2: """num_key_value_heads num_kv_heads kv_n_heads num_experts_per_tok moe_topk top_k_experts moe_k experts_per_token
         linear_num_key_heads num_global_key_value_heads""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
-        num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads index_n_heads
-        state_size mamba_d_state ssm_state_size rotary_dim""",
+        num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads
+        index_n_heads state_size mamba_d_state ssm_state_size rotary_dim""",
     8: """qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input
         mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size""",
     16: """head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank moe_intermediate_size index_head_dim
-        shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size mamba_d_head mamba_head_dim""",
+        shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size mamba_d_head mamba_head_dim
+        linear_head_dim""",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner ffn_hidden_size dff intermediate_size_mlp",
     64: """hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim out_hidden_size projection_dim
         emb_dim lru_width attention_hidden_size vision_output_dim projector_input_dim projector_output_dim""",

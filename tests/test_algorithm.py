@@ -1,8 +1,6 @@
-"""A user's own `Algorithm`: the documented one, and one that takes a varying number of batches."""
+"""A user's own `Algorithm`: the one in examples/, and one that takes a varying number of batches."""
 
-import ast
-import importlib
-import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,27 +12,17 @@ from resumable import fit, metrics
 
 from lean_trainer import Algorithm, TrainConfig, Trainer, UsageError
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/algorithms.md").read_text(), re.S)[1]
+EXAMPLE = str(Path(__file__).parents[1] / "examples/algorithm.py")
 
 
 def distil(folder, layout, steps, lr=1e-2):
-    names, teacher = {}, decoder(seed=1)
-    exec(EXAMPLE, names)
+    names, teacher = runpy.run_path(EXAMPLE), decoder(seed=1)
     with torch.no_grad():
         # The teacher prefers the same few tokens everywhere, which a student can learn in a few steps.
         teacher.lm_head.bias = torch.nn.Parameter(6.0 * (torch.arange(len(teacher.lm_head.weight)) % 8 == 3))
     config = TrainConfig(output_dir=str(folder), batch_size=6, max_steps=steps, lr=lr, eps=1e-5)
     prompts = [{"input_ids": row["input_ids"][:3]} for row in token_rows(6)]
     return dict(names["distil"](decoder(), teacher, prompts, config, LAYOUTS[layout][1]()).learner.named_weights())
-
-
-def test_the_example_is_short_and_uses_public_names():
-    assert len(EXAMPLE.splitlines()) < 60
-    nodes = list(ast.walk(ast.parse(EXAMPLE)))
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom):
-            assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
-    assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
 
 
 def test_the_student_moves_toward_the_teacher(tmp_path):

@@ -2,14 +2,13 @@
 
 import ipaddress
 import os
-import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 import torch
 import transformers
+from forked import start_python
 from helpers import assert_close, decoder, plain_loss, sgd, token_rows
 from ranks import run_ranks
 
@@ -84,24 +83,23 @@ def main(config, strategy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--strategy=fsdp2 --cp=2 --nproc=2", "--strategy=ddp"])
-def test_a_job_on_one_machine_listens_on_loopback_only(flags, tmp_path):
+def test_a_job_on_one_machine_listens_on_loopback_only(flags, tmp_path, monkeypatch):
     (tmp_path / "waiting.py").write_text(WAITING_RECIPE)
     environment = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
-    command = [sys.executable, "-m", "lean_trainer.cli", "waiting.py", "--device=cpu", *flags.split()]
-    job, deadline = (
-        psutil.Popen(command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL),
-        time.monotonic() + 300,
-    )
+    monkeypatch.chdir(tmp_path)
+    command = ["-m", "lean_trainer.cli", "waiting.py", "--device=cpu", *flags.split()]
+    job, deadline = start_python(command, stdout="screen", stderr="screen", env=environment), time.monotonic() + 300
     try:
         while not (tmp_path / "met").exists():
-            assert job.poll() is None and time.monotonic() < deadline
+            assert job.is_alive() and time.monotonic() < deadline, (tmp_path / "screen").read_text()
             time.sleep(0.05)
-        sockets = [each for process in (job, *job.children(recursive=True)) for each in process.net_connections()]
+        family = [launcher := psutil.Process(job.pid), *launcher.children(recursive=True)]
+        sockets = [each for process in family for each in process.net_connections()]
         (tmp_path / "go").touch()
-        assert job.wait(120) == 0
+        job.join(120)
+        assert job.exitcode == 0
     finally:
-        if job.is_running():
-            job.kill()
+        job.kill()
     listening = [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
     assert listening
     assert [address for address in listening if not address.is_loopback] == []

@@ -165,7 +165,7 @@ def signalled_while_hanging(folder, layout, is_async):
         await asyncio.sleep(hangs(number))
         return [sum(ids) % 7 for ids in completion_ids]
 
-    with mock.patch("lean_trainer.trainer.signals.GRACE_SECONDS", 0.1), pytest.raises(Interrupted):
+    with mock.patch("lean_trainer.runtime.signals.GRACE_SECONDS", 0.1), pytest.raises(Interrupted):
         rewarded(folder, waiting if is_async else blocking, layout).fit()
 
 

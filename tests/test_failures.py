@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from forked import start_python
 from helpers import Regressor, assert_close, plain_train, regression_loss, regression_rows, weights
 from layouts import LAYOUTS
 from ranks import run_ranks
@@ -21,7 +22,7 @@ from safetensors.torch import load_file
 from lean_trainer import TrainingError
 from lean_trainer.cli import main
 from lean_trainer.cli.command import load_recipe
-from lean_trainer.trainer.signals import ECHO_SECONDS
+from lean_trainer.runtime.signals import ECHO_SECONDS
 
 slow = pytest.mark.slow
 RECIPE = str(Path(__file__).parent / "fixtures/faulty_recipe.py")
@@ -156,38 +157,39 @@ def wait_until(condition):
     end = time.monotonic() + DEADLINE
     while not condition():
         assert time.monotonic() < end, "it hangs"
-        time.sleep(0.05)
+        time.sleep(0.1)
 
 
 class Job:
     """`lean-train` on two ranks, each with a data worker."""
 
-    def __init__(self, folder, fault, *more, launcher=("-m",)):
+    def __init__(self, folder, fault, *more, launcher=("-m",), forked=True):
         self.folder, self.log = folder / "run", folder / "screen"
         arguments = [*flags(self.folder, fault), "--strategy=fsdp2", "--device=cpu", "--workers=1", *more]
         environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *launcher, "lean_trainer.cli", *arguments, "--nproc=2"],
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
-        self.family = {psutil.Process(self.process.pid)}
+        command = [*launcher, "lean_trainer.cli", *arguments, "--nproc=2"]
+        if forked:
+            self.process = start_python(command, stdout=self.log, stderr=self.log, env=environment)
+            self.status = lambda: self.process.exitcode
+        else:
+            with self.log.open("w") as log:
+                options = {"stdout": log, "stderr": log, "env": environment, "start_new_session": True}
+                self.process = subprocess.Popen([sys.executable, *command], **options)
+            self.status = self.process.poll
+        self.launcher = psutil.Process(self.process.pid)
+        self.family = {self.launcher}
 
     def until(self, condition):
         def note_family_and_check():
-            for member in list(self.family):
-                with suppress(psutil.NoSuchProcess):
-                    self.family.update(member.children())
+            with suppress(psutil.NoSuchProcess):
+                self.family.update(self.launcher.children(recursive=True))
             return condition()
 
         wait_until(note_family_and_check)
 
     def reach_the_fault(self):
-        self.until(lambda: (self.folder / "struck").exists() or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log.read_text()
+        self.until(lambda: (self.folder / "struck").exists() or self.status() is not None)
+        assert self.status() is None, self.log.read_text()
 
     def alive(self):
         found = []
@@ -198,8 +200,8 @@ class Job:
 
     def end(self, status):
         """What is on the screen, once the job has ended with this status and left no process."""
-        self.until(lambda: self.process.poll() is not None)
-        assert self.process.returncode == status, self.log.read_text()
+        self.until(lambda: self.status() is not None)
+        assert self.status() == status, self.log.read_text()
         wait_until(lambda: not self.alive())
         return self.log.read_text()
 
@@ -249,8 +251,8 @@ def test_sigterm_to_one_rank_saves_and_is_not_restarted(start):
 
 @slow
 def test_a_signal_before_the_ranks_have_met(start):
-    job = start("none", "--max-restarts=1")
-    job.until(lambda: len(job.alive()) >= 3)  # the launcher, torchrun and two ranks
+    job = start("none", "--max-restarts=1", forked=False)
+    job.until(lambda: len(job.alive()) >= 3)  # the launcher and two ranks, which are still importing
     job.process.terminate()
     assert job.end(75) == ""
 

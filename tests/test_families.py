@@ -124,7 +124,7 @@ def test_a_family_gives_the_plain_results_or_is_refused(name, tmp_path):
 
 
 def test_most_families_were_walked():
-    """`pytest -s` shows the counts that docs/models.md gives."""
+    """`pytest -s` shows the counts."""
     print(dict(OUTCOMES))
     if OUTCOMES.total() < len(CLASSES):
         pytest.skip("only some families were run")
@@ -155,7 +155,8 @@ WELL_KNOWN = {
     "Mamba": "MambaForCausalLM",
     "GPT-2": "GPT2LMHeadModel",
 }
-STRATEGIES = {"ddp2": "DDP", "fsdp2": "FSDP2", "cp2": "CP", "tp2": "TP", "zero3": "ZeRO"}
+PADDED = {"Llama 4", "Qwen3.5", "gpt-oss", "Mamba"}
+REFUSED_BY = {"ddp2": (), "fsdp2": (), "cp2": PADDED, "tp2": {"DeepSeek-V3", "Mamba", "GPT-2"}, "zero3": ()}
 
 
 def one_step(model, strategy):
@@ -184,25 +185,20 @@ def plain_after_a_step(model):
     return logprobs().detach()
 
 
-def test_the_table_of_well_known_families_is_what_they_do():
-    by_layout = {layout: run_ranks(2, each_family_after_a_step, layout, deadline=900)[-1] for layout in STRATEGIES}
-    lines = []
+def test_well_known_families_train_under_each_strategy_and_with_lora():
+    by_layout = {layout: run_ranks(2, each_family_after_a_step, layout, deadline=900)[-1] for layout in REFUSED_BY}
     for title, name in WELL_KNOWN.items():
-        expected, able = plain_after_a_step(tiny(name)), []
+        expected = plain_after_a_step(tiny(name))
         for layout, results in by_layout.items():
-            if results[name] is not None:
+            if title in REFUSED_BY[layout]:
+                assert results[name] is None, f"{name} under {layout}"
+            else:
                 torch.testing.assert_close(results[name], expected, atol=2e-4, rtol=0, msg=f"{name} under {layout}")
-                able.append(STRATEGIES[layout])
-        packed = Learner(tiny(name)).objective.packed
-        try:
-            adapted = add_lora(freeze_towers(tiny(name)), 2)
-        except UsageError:
-            lora = "with `--lora-targets`"
-        else:
-            expected = plain_after_a_step(copy.deepcopy(adapted).eval())
-            torch.testing.assert_close(one_step(adapted, SingleDevice(device="cpu"))[1], expected, atol=2e-4, rtol=0)
-            lora = "yes"
-        path = "packed | engine" if packed else "padded | `generate`"
-        lines.append(f"| {title} | {path} | {lora} | {'all' if len(able) == len(STRATEGIES) else ', '.join(able)} |")
-    print(table := "\n".join(lines))
-    assert table in (Path(__file__).parents[1] / "docs/models.md").read_text()
+        assert Learner(tiny(name)).objective.packed == (title not in PADDED)
+        if title == "Mamba":  # it needs its targets named
+            with pytest.raises(UsageError):
+                add_lora(tiny(name), 2)
+            continue
+        adapted = add_lora(freeze_towers(tiny(name)), 2)
+        expected = plain_after_a_step(copy.deepcopy(adapted).eval())
+        torch.testing.assert_close(one_step(adapted, SingleDevice(device="cpu"))[1], expected, atol=2e-4, rtol=0)

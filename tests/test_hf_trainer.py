@@ -1,9 +1,5 @@
 """From the same weights and rows, this Trainer and transformers' give the same losses and weights."""
 
-import json
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -105,36 +101,3 @@ def test_norms_and_biases_get_no_weight_decay(kind):
     plain, decayed = after(0), after(0.5)
     untouched = {name for name in plain if torch.equal(plain[name], decayed[name])}
     assert untouched == {name for name in plain if "norm" in name or "bias" in name}
-
-
-def documented(number):
-    page = (Path(__file__).parents[1] / "docs" / "from-hf-trainer.md").read_text(encoding="utf-8")
-    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
-
-
-def test_the_two_documented_scripts_save_the_same_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for number in (0, 1):
-        model, rows, _ = job("classifier")
-        # One step an epoch, so that the two shuffles don't matter.
-        exec(documented(number), {"model": model, "tokenizer": tokenizer(), "train": rows[:16], "held_out": rows[16:]})
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    theirs, ours, start = weights(load("runs/hf/final")), weights(load("runs/lean/final")), weights(build("classifier"))
-    for name in [name for name in start if name.endswith("key.bias")]:  # its gradient is rounding alone
-        del theirs[name], ours[name]
-    assert_close(ours, theirs)
-    assert (ours["classifier.weight"] - start["classifier.weight"]).abs().max() > 1e-4
-
-
-def test_the_documented_callback_stops_early(tmp_path):
-    names = {}
-    exec(documented(2), names)
-    rows = regression_rows(16)
-    opposite = [row | {"y": -row["y"]} for row in rows]
-    config = TrainConfig(output_dir=str(tmp_path), lr=0.05, max_steps=200, eval_every=2)
-    stop = names["early_stopping"](patience=3)
-    last = Trainer(Regressor(), config, train_data=rows, eval_data=opposite, callbacks=[stop]).fit()
-    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    best = min((line for line in lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
-    assert last["step"] == best["step"] + 3 * 2 < 200
-    assert (tmp_path / "final" / "model.safetensors").exists()

@@ -1,6 +1,6 @@
 """The Learner as an RL codebase drives it."""
 
-import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -143,10 +143,7 @@ def test_importing_loads_nothing_heavy():
 
 
 def documented_loop(make_strategy):
-    code = re.search(r"```python\n(.*?)```", Path(__file__).parents[1].joinpath("docs/library.md").read_text(), re.S)[1]
-    names = {"__name__": "example"}
-    exec(code, names)
-    return names["train"](make_strategy())
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples/learner_loop.py"))["train"](make_strategy())
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@
 import json
 import os
 import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from functools import partial
 
 import pytest
 import torch
+from forked import start_python
 from helpers import (
     Regressor,
     adamw,
@@ -256,7 +255,7 @@ def test_a_loaded_model_is_exported_in_several_files_under_its_stored_names(layo
 
 
 class AveragedAtTheStep(Strategy):
-    """The example of docs/strategies.md."""
+    """A user's own strategy: gradients are averaged by hand."""
 
     def __init__(self):
         super().__init__()
@@ -286,16 +285,18 @@ def test_two_nodes_match_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     recipe = ["-m", "lean_trainer.cli", "grpo_qwen", "--max-steps=2", "--eps=1e-5", "--device=cpu"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     commands = [
         [*torchrun, f"--node-rank={n}", *recipe, "--strategy=fsdp2", f"--output-dir={tmp_path}/two"] for n in (0, 1)
     ]
-    jobs = [
-        subprocess.Popen(command) for command in [*commands, [sys.executable, *recipe, f"--output-dir={tmp_path}/one"]]
-    ]
+    commands.append([*recipe, f"--output-dir={tmp_path}/one"])
+    screen = tmp_path / "screen"
+    jobs = [start_python(command, stdout=screen, stderr=screen) for command in commands]
     try:
-        assert [job.wait(300) for job in jobs] == [0, 0, 0]
+        for job in jobs:
+            job.join(300)
+        assert [job.exitcode for job in jobs] == [0, 0, 0], screen.read_text()
     finally:
         for job in jobs:
             job.terminate()
