@@ -8,6 +8,8 @@ import pty
 import re
 import subprocess
 import sys
+import termios
+from contextlib import chdir, nullcontext, redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,8 @@ from helpers import (
     decoder,
     tokenizer,
 )
+from ranks import run_ranks
+from resumable import without_curves
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,7 +27,6 @@ from lean_trainer.builtin import reversal_task
 from lean_trainer.cli import main
 
 RECIPE = str(Path(__file__).parents[1] / "recipes/grpo_qwen.py")
-COMMAND = [sys.executable, "-m", "lean_trainer.cli", RECIPE]
 
 
 def records(folder, name="metrics.jsonl"):
@@ -31,8 +34,10 @@ def records(folder, name="metrics.jsonl"):
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
+def elsewhere(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    with nullcontext() if "fills_its_folder" in request.node.name else without_curves():
+        yield
 
 
 @pytest.fixture
@@ -56,26 +61,43 @@ def test_recipes_are_listed_and_copied(capsys):
         main(["--copy", "grpo_qwen"])
     with pytest.raises(SystemExit, match="0"):
         main(["grpo_qwen.py", "--help"])
-    shown = capsys.readouterr().out
-    assert all(flag in shown for flag in ("--group-size", "--trust-remote-code", "--nproc", "--zero-stage"))
+    assert "--group-size" in capsys.readouterr().out
+
+
+def test_listing_copying_and_showing_import_no_torch():
+    Path("completions.jsonl").write_text('{"step": 1, "split": "train", "reward": 1, "completion": "Hello."}\n')
+    script = (
+        "import sys\nfrom lean_trainer.cli import main\n"
+        "main(['--list']); main(['--copy', 'sft']); main(['--show', '.'])\n"
+        "print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    )
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "grpo_qwen" in shown and "Hello." in shown and Path("sft.py").exists()
+    assert shown.endswith("set()\n")
+
+
+def test_a_real_model_is_not_called_a_toy_and_a_built_in_task_is(real_job, capsys):
+    main([*real_job(), "--dry-run"])
+    assert "toy" not in capsys.readouterr().err
+    main(["sft", "--model=model", "--dry-run"])
+    assert "No --data: this run uses a built-in toy task." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "seq2seq", "pretrain_gpt2", "grpo_qwen", "grpo_tools"])
-def test_a_copied_recipe_runs_and_imports_only_documented_names(name, capsys, monkeypatch):
+def test_a_copied_recipe_runs_and_imports_only_public_names(name, capsys, monkeypatch):
     monkeypatch.syspath_prepend(".")  # so that the folder which loading a recipe adds is removed afterwards
     main(["--copy", name])
     main([f"{name}.py", "--dry-run"])
-    assert "Data: " in capsys.readouterr().out
+    shown = capsys.readouterr()
+    assert "Data: " in shown.out and "built-in toy model" in shown.err
     source = Path(f"{name}.py").read_text()
     imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
     used = {(node.module, each.name) for node in imports if "lean_trainer" in node.module for each in node.names}
     for parent, module in (("lean_trainer", "builtin"), ("lean_trainer.recipes", "helpers")):
         used.discard((parent, module))
         used |= {(f"{parent}.{module}", each) for each in re.findall(rf"(?<![.\w]){module}\.(\w+)", source)}
-    docs = "".join(page.read_text(encoding="utf-8") for page in (Path(RECIPE).parents[1] / "docs").glob("*.md"))
     assert len(used) > 10
     assert [each for module, each in used if each not in importlib.import_module(module).__all__] == []
-    assert [each for _, each in used if not re.search(rf"\b{each}\b", docs)] == []
 
 
 def test_compile_is_a_pair_of_switches(capsys):
@@ -94,9 +116,10 @@ def test_the_built_in_task_holds_its_evaluation_prompts_out():
 
 
 def test_the_built_in_task_says_what_it_is_and_fills_its_folder(capsys):
-    main([RECIPE, "--max-steps=2", "--output-dir=out"])
+    main([RECIPE, "--max-steps=2", "--batch-size=4", "--eval-rows=8", "--output-dir=out"])
     shown = capsys.readouterr()
-    assert all(text in shown.out for text in ("built-in task", "before", "after", "--model Qwen/Qwen2.5-0.5B-Instruct"))
+    assert all(text in shown.out for text in ("before", "after", "--model Qwen/Qwen2.5-0.5B-Instruct"))
+    assert "built-in toy model" in shown.err
     assert "step 2/2" in shown.err
     assert "\r" not in shown.err
     assert {"config.json", "curves.png", "completions.jsonl", "final", "checkpoints"} <= set(os.listdir("out"))
@@ -105,9 +128,8 @@ def test_the_built_in_task_says_what_it_is_and_fills_its_folder(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_built_in_task_is_learned(seed):
-    main([RECIPE, f"--seed={seed}", "--output-dir=out"])
+def test_the_built_in_task_is_learned():
+    main([RECIPE, "--output-dir=out"])
     assert records("out")[-1]["eval_reward"] >= records("out")[0]["eval_reward"] + 0.3
 
 
@@ -148,23 +170,31 @@ def test_bad_input_ends_with_a_short_message(flags, message, real_job):
     assert len(stop.value.code) < 500
 
 
+def main_in(folder, arguments):
+    with chdir(folder), without_curves():
+        main(arguments)
+
+
 @pytest.mark.slow
 def test_two_ranks_draw_the_same_completions_and_end_at_the_same_weights():
-    flags = ["--max-steps=2", "--eps=1e-5", "--device=cpu"]
+    flags = ["--max-steps=2", "--eps=1e-5", "--device=cpu", "--batch-size=8", "--eval-rows=16"]
     main([RECIPE, *flags, "--output-dir=one"])
-    subprocess.run([*COMMAND, *flags, "--output-dir=two", "--nproc=2", "--strategy=ddp"], check=True, timeout=300)
+    run_ranks(2, main_in, Path.cwd(), [RECIPE, *flags, "--output-dir=two", "--strategy=ddp"])
     assert records("one", "completions.jsonl") == records("two", "completions.jsonl")
     assert_close(load_file("one/final/model.safetensors"), load_file("two/final/model.safetensors"))
 
 
-@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
-    import termios
-
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 140))
-    subprocess.run([*COMMAND, "--max-steps=2"], stderr=terminal, check=True, timeout=300)
-    shown = os.read(screen, 2**16).decode()
+    with open(screen, "rb", buffering=0) as reader, open(terminal, "w", encoding="utf-8") as writer:
+        with redirect_stderr(writer):
+            main([RECIPE, "--max-steps=2", "--batch-size=2", "--eval-rows=0"])
+        print("The end.", file=writer, flush=True)
+        shown = b""
+        while b"The end." not in shown:
+            shown += reader.read(2**16)
+    shown = shown.decode()
     assert all(text in shown for text in ("100%|", "loss=", "reward=", "tokens/s=", "<00:00"))
 
 

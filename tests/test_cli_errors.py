@@ -14,6 +14,7 @@ from ranks import run_ranks
 from lean_trainer import SingleDevice, TrainingError, UsageError
 from lean_trainer.cli import failures, main
 from lean_trainer.cli.command import load_recipe, parse_flags
+from lean_trainer.cli.flags import typed_flags
 
 RECIPE = str(Path(__file__).parent / "fixtures/raising_recipe.py")
 SHORT = ["--device=cpu", "--batch-size=2", "--group-size=2", "--max-new-tokens=2"]
@@ -33,7 +34,7 @@ def message_of(*arguments):
 
 def parsed(command):
     name, *words = command.split()
-    return parse_flags(load_recipe(name), name, words)
+    return parse_flags(load_recipe(name), typed_flags(words))
 
 
 @pytest.mark.parametrize(
@@ -166,6 +167,7 @@ def test_only_a_lack_of_memory_counts_as_one():
         ("sft", "--activation-checkpointing,--strategy fsdp2,--lora-rank,--max-length", "--cp,--sampler,--precision"),
         ("sft --lora-rank 4 --precision fp32", "--precision bf16", "--lora-rank"),
         ("sft --strategy fsdp2 --cp 2 --replicas 2", "--cp 4,fewer --replicas", "--strategy fsdp2"),
+        ("sft --strategy ddp", "--strategy fsdp2", "--nproc,--cp"),
         ("sft --strategy tp", "larger --tp", "--lora-rank"),
         ("sft --strategy deepspeed", "--zero-stage 3,--offload-optimizer", "--offload-param"),
         ("sft --strategy deepspeed --zero-stage 3 --offload-optimizer", "--offload-param", "--zero,--offload-opt"),
@@ -178,36 +180,53 @@ def test_the_advice_follows_the_flags(command, offered, left_out):
     assert [flag for flag in f"{offered},{left_out}".split(",") if flag in advice] == offered.split(",")
 
 
-def screen_of(*arguments):
-    command = [sys.executable, "-m", "lean_trainer.cli", RECIPE, *SHORT, *arguments]
+def test_a_datasets_traceback_is_shown(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["lean-train", RECIPE, *SHORT, "--fault=data"])
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # the command's handlers must not outlast the test
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    message = capsys.readouterr().err
+    assert message.count("Traceback") == 1 and "in __getitem__" in message
+
+
+def screen_of_two_ranks(*arguments):
+    command = [sys.executable, "-m", "lean_trainer.cli", *arguments, "--nproc=2", "--strategy=ddp"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1, result.stderr
     return result.stderr
 
 
 @pytest.mark.slow
-def test_a_datasets_traceback_is_shown():
-    screen = screen_of("--fault=data")
-    assert screen.count("Traceback") == 1 and "in __getitem__" in screen
+def test_under_nproc_the_real_cause_is_shown_once():
+    screen = screen_of_two_ranks(RECIPE, *SHORT, "--fault=reward")
+    assert screen.count("Traceback") == screen.count("in my_reward") == screen.count("Rank 1 failed") == 1, screen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "expected"),
-    [("reward", "in my_reward"), ("late", "ZeroDivisionError: the real cause"), ("memory", "--strategy fsdp2")],
-)
-def test_under_nproc_the_real_cause_is_shown_once(fault, expected):
-    screen = screen_of(f"--fault={fault}", "--nproc=2", "--strategy=ddp")
-    assert screen.count("Traceback") == screen.count(expected) == screen.count("Rank 1 failed") == 1, screen
+def test_under_nproc_a_cause_that_is_reported_late_is_still_the_one_shown():
+    Path("late.py").write_text(
+        "import dataclasses, time\n"
+        "from lean_trainer.errors import OtherRankFailed\n"
+        "Config = dataclasses.make_dataclass('Config', [])\n"
+        "def main(config, strategy):\n"
+        "    strategy.ranks.agree()\n"
+        "    if strategy.is_main: raise OtherRankFailed('Rank 1 failed.')\n"
+        "    time.sleep(4)  # more than the launcher's usual patience\n"
+        "    1 / 0\n"
+    )
+    screen = screen_of_two_ranks("late.py", "--device=cpu")
+    assert screen.count("Traceback") == screen.count("ZeroDivisionError") == screen.count("Rank 1 failed") == 1, screen
 
 
 def status_of_one_rank(*lines):
     """Runs these lines as a recipe's `main`, with a restart allowed."""
     head = "import os, signal, threading, time, torch\nfrom lean_trainer import Trainer, TrainConfig as Config\n"
     Path("mine.py").write_text(head + "\n    ".join(["def main(config, strategy):", *lines]))
-    command = [sys.executable, "-m", "lean_trainer.cli", "mine.py", "--device=cpu", "--nproc=1", "--max-restarts=1"]
+    launcher = "import sys\nfrom lean_trainer.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
+    command = [sys.executable, "-c", launcher, "mine.py", "--device=cpu", "--nproc=1", "--max-restarts=1"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert "Restart" not in result.stderr
+    assert result.stdout == "False\n", "the launcher imported torch"
     return result.returncode
 
 

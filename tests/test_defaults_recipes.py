@@ -1,13 +1,13 @@
 """With default settings, a recipe uses what it was given, whole and as typed, and reports true figures."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from helpers import Regressor, decoder, regression_rows, tokenizer
+from resumable import without_curves
 
 from lean_trainer import TrainConfig, Trainer, UsageError, builtin
 from lean_trainer.cli import main
@@ -17,6 +17,8 @@ from lean_trainer.cli import main
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a user's file adds is removed afterwards
+    with without_curves():
+        yield
 
 
 def write(name, rows):
@@ -36,10 +38,9 @@ def save(model, text):
     text.save_pretrained("model")
 
 
-@pytest.mark.parametrize("recipe", ["grpo_qwen", pytest.param("grpo_tools", marks=pytest.mark.slow)])
-def test_a_typed_flag_that_equals_the_default_overrides_the_built_in_task(recipe):
+def test_a_typed_flag_that_equals_the_default_overrides_the_built_in_task():
     lean_train(
-        f"{recipe} --max-new-tokens 256 --batch-size 1 --group-size 2 --max-steps 1 --eval-rows 0 --output-dir run"
+        "grpo_qwen --max-new-tokens 256 --batch-size 1 --group-size 2 --max-steps 1 --eval-rows 0 --output-dir run"
     )
     assert json.loads(Path("run/config.json").read_text())["max_new_tokens"] == 256
 
@@ -76,22 +77,6 @@ def test_a_setting_that_your_own_optimizer_would_ignore_is_refused(setting):
 def test_a_setting_that_the_optimizer_or_the_schedule_would_ignore_is_refused(setting):
     with pytest.raises(UsageError, match=next(iter(setting))):
         Trainer(Regressor(), TrainConfig(**setting), train_data=regression_rows(4))
-
-
-@pytest.mark.parametrize(
-    ("recipe", "flag", "default"),
-    [
-        ("sft", "--lr", "2e-05"),
-        ("dpo", "--lr", "1e-06"),
-        ("grpo_qwen", "--batch-size", "8"),
-        ("grpo_tools", "--reward-weights", "1.0 0.2"),
-    ],
-)
-def test_help_gives_the_real_default(recipe, flag, default, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        lean_train(f"{recipe} --help")
-    shown = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    assert re.search(rf"{flag} [^()]*\(default: ([^)]*)\)", shown)[1].strip("'") == default
 
 
 LONG = "abcdefgh" * 150

@@ -1,6 +1,6 @@
 """--dry-run's memory plan, against the bytes that real runs hold.
 
-`python tests/test_memory_plan.py` prints the comparison for every case in docs/memory.md.
+`python tests/test_memory_plan.py` prints the comparison for many more cases.
 """
 
 import gc
@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 from lean_trainer import Trainer, builtin
 from lean_trainer.cli import main
 from lean_trainer.cli.command import load_recipe, parse_flags
+from lean_trainer.cli.flags import typed_flags
 from lean_trainer.cli.plan import estimate
 from lean_trainer.cli.workload import PROMPT_LENGTH, Workload
 from lean_trainer.models import add_lora
@@ -51,18 +52,18 @@ GRPO = "grpo_qwen --max-new-tokens 16 --group-size 4 --batch-size 4 --micro-batc
 DPO = "dpo --max-length 128 --micro-batch-tokens 256 --batch-size 4"
 ZERO = f"{SFT} --strategy deepspeed --zero-stage"
 QUICK = [
-    (1, "llama", SFT),
-    (1, "llama", f"{SFT} --precision bf16 --activation-checkpointing"),
-    (1, "llama", DPO),
+    (1, "llama", f"{SFT} --batch-size 4"),
+    (1, "llama", f"{DPO} --batch-size 2"),
 ]
-SLOW = [
-    (1, "llama", f"{SFT} --precision bf16 --lora-rank 8"),
-    (1, "mistral", f"{SFT} --precision bf16 --lora-rank 8 --micro-batch-size 1"),
+SLOW = [  # two micro-batches a step, as above: the second holds the first one's gradients too
+    (1, "llama", f"{SFT} --batch-size 4 --precision bf16 --activation-checkpointing"),
+    (1, "llama", f"{SFT} --batch-size 4 --precision bf16 --lora-rank 8"),
+    (1, "mistral", f"{SFT} --batch-size 2 --precision bf16 --lora-rank 8 --micro-batch-size 1"),
     (1, "llama", GRPO),
     (2, "llama", f"{SFT} --strategy fsdp2"),
     (2, "llama", f"{ZERO} 3 --precision bf16"),
 ]
-FOR_THE_DOCS = [
+FURTHER = [
     (1, "llama", "sft --max-length 1024 --batch-size 4 --optim sgd"),
     (1, "llama", f"{SFT} --strategy dp --replicas 2"),
     (2, "llama", f"{GRPO} --strategy fsdp2 --precision bf16"),
@@ -123,7 +124,7 @@ def planned_and_measured(kind, command):
     """The peak of the second step, when the optimizer has its state. Every row has the length that the plan assumes."""
     model_config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
     name, *words = shlex.split(command)
-    config, layout, _ = parse_flags(load_recipe(name), name, [*words, "--device=cpu", "--max-steps=2"])
+    config, layout, _ = parse_flags(load_recipe(name), typed_flags([*words, "--device=cpu", "--max-steps=2"]))
     strategy = layout.build()
     generator = torch.Generator().manual_seed(0)
     length = getattr(config, "max_length", PROMPT_LENGTH)
@@ -312,6 +313,6 @@ def test_a_model_that_cannot_be_sized_still_gets_the_recipes_dry_run(model_confi
 if __name__ == "__main__":
     import conftest  # noqa: F401
 
-    for case in QUICK + SLOW + FOR_THE_DOCS:
+    for case in QUICK + SLOW + FURTHER:
         if len(sys.argv) == 1 or re.search(sys.argv[1], str(case)):
             print(f"{error_of(*case):+.0%}", *case, flush=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 from helpers import assert_close, decoder, tokenizer
+from resumable import without_curves
 from safetensors.torch import load_file
 
 from lean_trainer import builtin
@@ -30,6 +31,8 @@ def folder(tmp_path, monkeypatch):
     write("lines.jsonl", [{"text": f"line {n}"} for n in range(20)])
     decoder().save_pretrained("model")
     tokenizer().save_pretrained("model")
+    with without_curves():
+        yield
 
 
 def write(name, rows):
@@ -254,6 +257,7 @@ def test_a_revision_reaches_every_load(recipe, monkeypatch):
         ("sft --template-arguments add_generation_prompt=true", "add_generation_prompt"),
         ("grpo_qwen --chat-template a.jinja", "--chat-template needs --model and --data"),
         ("grpo_qwen --eval-data pairs.jsonl", "--eval-data needs --data"),
+        ("grpo_qwen --reward-label GOOD", "label of --reward-model"),
         ("grpo_qwen --agent=", "--agent is empty"),
         (f"{GRPO} --data pairs.jsonl --agent a.py:f --instruction Hurry", "--instruction can't go with --agent"),
     ],
@@ -276,7 +280,6 @@ def test_a_flag_that_cannot_work_is_refused(command, message):
         "grpo_tools --max-length 8",
     ],
 )
-def test_a_recipe_has_no_flag_that_it_would_ignore(command, capsys):
-    with pytest.raises(SystemExit, match="2"):
+def test_a_recipe_has_no_flag_that_it_would_ignore(command):
+    with pytest.raises(SystemExit, match=f"has no setting {command.split()[1]}"):
         lean_train(command)
-    assert "Unrecognized" in capsys.readouterr().err

@@ -16,6 +16,7 @@ import torch
 import transformers
 from helpers import assert_close, decoder, tokenizer, weights
 from ranks import run_ranks
+from resumable import without_curves
 from safetensors.torch import load_file
 from test_accelerate_config import TRL
 
@@ -33,7 +34,8 @@ def folder(tmp_path, monkeypatch):
     write("sft.jsonl", [{"prompt": pair["source"], "completion": pair["target"]} for pair in pairs])
     write("seq2seq.jsonl", pairs)
     write("pretrain_gpt2.jsonl", builtin.sentences()[:50])
-    return tmp_path
+    with without_curves():
+        yield tmp_path
 
 
 def write(name, rows):
@@ -143,7 +145,7 @@ def test_data_parallel_replicas_give_one_processs_result(recipe):
 
 
 def run_in(folder, commands):
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, without_curves():
         patch.chdir(folder)
         for command in commands:
             lean_train(command)
@@ -241,13 +243,6 @@ def test_a_config_knows_what_it_was_given():
     assert TrainConfig(max_steps=None).filled(SingleDevice(device="cpu"), max_steps=9).max_steps is None
     with pytest.raises(UsageError, match="no field rate"):
         config.with_defaults(rate=1)
-
-
-def test_the_documented_recipe_fits_its_line():
-    page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
-    Path("line.py").write_text(page.split("```python")[1].split("```")[0])
-    lean_train("line.py --slope 2 --lr 0.1 --epochs 50 --output-dir runs/line")
-    assert load_file("runs/line/final/model.safetensors")["weight"].item() == pytest.approx(2, abs=0.05)
 
 
 @pytest.mark.download

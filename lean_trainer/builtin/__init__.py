@@ -39,6 +39,7 @@ def character_tokenizer(characters: Iterable[str]) -> Any:
 
 
 def digit_tokenizer() -> Any:
+    """One token for each digit, and one for `=`."""
     return character_tokenizer("0123456789=")
 
 
@@ -55,6 +56,7 @@ def byte_tokenizer() -> Any:
 
 
 def small_qwen3(tokenizer: Any, seed: int, *, initializer_range: float = 0.02) -> Any:
+    """A Qwen3 of two layers, with random weights."""
     config = transformers.Qwen3Config(
         vocab_size=len(tokenizer),
         hidden_size=64,
@@ -72,6 +74,7 @@ def small_qwen3(tokenizer: Any, seed: int, *, initializer_range: float = 0.02) -
 
 
 def small_bert_to_bert(tokenizer: Any, seed: int) -> Any:
+    """An encoder-decoder of one layer each, with random weights."""
     half = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
     half |= {"num_attention_heads": 4, "max_position_embeddings": 2048}
     half |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -88,6 +91,7 @@ def small_bert_to_bert(tokenizer: Any, seed: int) -> Any:
 
 
 def small_gpt2_config(tokenizer: Any) -> Any:
+    """The config of a GPT-2 of two layers and 64 positions."""
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     return transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=64, **ids, **no_dropout)
@@ -105,6 +109,7 @@ def spelling_pairs(count: int = 6400) -> list[dict[str, str]]:
 
 
 def spelling_chats() -> list[dict[str, str]]:
+    """Rows whose prompt has a typo, and whose completion corrects it."""
     return [{"prompt": pair["source"], "completion": pair["target"]} for pair in spelling_pairs(4800)]
 
 
@@ -114,6 +119,7 @@ def spelling_preferences() -> list[dict[str, str]]:
 
 
 def sentences() -> list[dict[str, str]]:
+    """Rows such as {"text": "The green parrot saw a badger."}."""
     choose = random.Random(0).choice
     return [{"text": f"The {choose(COLOURS)} {choose(ANIMALS)} saw a {choose(ANIMALS)}."} for _ in range(5000)]
 

@@ -10,8 +10,6 @@ from typing import Any
 
 from lean_trainer.cli.layout import Layout
 from lean_trainer.errors import OtherRankFailed, TrainingError, UsageError, masked, printable
-from lean_trainer.rl import GRPOConfig
-from lean_trainer.trainer.config import TrainConfig
 
 # CUDA's allocator and runtime, cuBLAS, and torch's CPU allocator each have their own wording.
 OUT_OF_MEMORY_TEXTS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "DefaultCPUAllocator")
@@ -87,7 +85,7 @@ def memory_advice(config: Any, layout: Layout) -> str:
 
 
 def _for_activations(config: Any, layout: Layout) -> list[str]:
-    if not isinstance(config, TrainConfig):
+    if not hasattr(config, "micro_batch_tokens"):
         return []
     tokens = config.micro_batch_tokens
     ways = [f"--micro-batch-tokens below {tokens}" if tokens else "--micro-batch-tokens 512"]
@@ -139,7 +137,7 @@ def _for_deepspeed(layout: Layout) -> list[str]:
 
 
 def _for_sampler(config: Any) -> list[str]:
-    if not isinstance(config, GRPOConfig) or getattr(config, "sampler_url", None):
+    if not hasattr(config, "sampler_cache_gib") or getattr(config, "sampler_url", None):
         return []
     budget = config.sampler_cache_gib
     ways = [f"--sampler-cache-gib below {budget:g}" if budget else "--sampler-cache-gib 1"]

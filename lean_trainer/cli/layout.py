@@ -4,15 +4,16 @@ import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import tyro
 import yaml
 
+from lean_trainer.cli.flags import spelled
 from lean_trainer.errors import UsageError, printable
-from lean_trainer.runtime.ranks import launched_ranks, require_no_copies
-from lean_trainer.strategies import DDP, DP, FSDP2CP, TP, DeepSpeedZeRO, SingleDevice, Strategy
-from lean_trainer.trainer import TrainConfig
+from lean_trainer.runtime.process import require_no_copies
+
+if TYPE_CHECKING:
+    from lean_trainer.strategies import Strategy
 
 logger = logging.getLogger("lean_trainer")
 
@@ -53,15 +54,15 @@ HARMLESS_VALUES = {
 @dataclass(kw_only=True)
 class Layout:
     strategy: Literal["single", "ddp", "dp", "deepspeed", "fsdp2", "tp"] | None = None
-    """Unset: single, which is one process on one device."""
+    """How the ranks share the work. Unset: single, which is one process on one device."""
     nproc: int | None = None
     """Start this many ranks on this machine. With --dry-run: plan for this many in all."""
     max_restarts: int = 0
     """With --nproc: how often to start the ranks again, and so resume, after one is killed."""
     timeout: float | None = None
     """Seconds that a rank waits for the others, as during a download or a slow reward. Unset: 1800."""
-    device: Annotated[str | None, tyro.conf.arg(metavar="{cpu,cuda}")] = None
-    """Unset: a GPU, if there is one. With --dry-run, cuda needs no GPU."""
+    device: str | None = None
+    """cpu or cuda. Unset: a GPU, if there is one. With --dry-run, cuda needs no GPU."""
     cp: int | None = None
     """fsdp2: ranks that share each sequence."""
     tp: int | None = None
@@ -69,6 +70,7 @@ class Layout:
     replicas: int | None = None
     """fsdp2: sharded copies of the model (HSDP). dp: replicas."""
     zero_stage: Literal[0, 1, 2, 3] | None = None
+    """deepspeed: what is sharded. 1: the optimizer. 2: also the gradients. 3: also the weights."""
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file."""
     offload_optimizer: bool = False
@@ -80,11 +82,7 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return max(self.nproc or 1, launched_ranks())
-
-    def starts_ranks(self, config: Any) -> bool:
-        """Whether this process is only the launcher, and the recipe runs in the ranks that it starts."""
-        return bool(self.nproc) and "RANK" not in os.environ and not getattr(config, "dry_run", False)
+        return max(self.nproc or 1, _launched_ranks())
 
     def deepspeed_source(self) -> str | dict[str, Any] | None:
         """The DeepSpeed file, or else the config that the offload flags stand for."""
@@ -95,7 +93,7 @@ class Layout:
         """Refuse what is wrong whatever the model, before any rank starts."""
         for option, least in {"nproc": 1, "cp": 1, "tp": 1, "replicas": 1, "max_restarts": 0}.items():
             if (value := getattr(self, option)) is not None and value < least:
-                raise UsageError(f"{_flag(option)} must be at least {least}, not {value}.")
+                raise UsageError(f"{spelled(option)} must be at least {least}, not {value}.")
         if self.timeout is not None and not 1 <= self.timeout <= MAX_TIMEOUT:
             raise UsageError(f"--timeout must be from 1 to {MAX_TIMEOUT} seconds, not {self.timeout}.")
         if self.device not in (None, "cpu", "cuda"):
@@ -103,11 +101,11 @@ class Layout:
             raise UsageError(f"--device must be cpu or cuda, not {self.device!r}. {hint}.")
 
         require_no_copies()
-        started = (str(launched_ranks()), os.environ.get("LOCAL_WORLD_SIZE"))
+        started = (str(_launched_ranks()), os.environ.get("LOCAL_WORLD_SIZE"))
         if self.nproc and "RANK" in os.environ and str(self.nproc) not in started:
             raise UsageError(
                 f"--nproc {self.nproc} can't start ranks: RANK is set, so a launcher has started "
-                f"{launched_ranks()} already. Drop --nproc, or unset RANK."
+                f"{_launched_ranks()} already. Drop --nproc, or unset RANK."
             )
         self._check_combination()
 
@@ -119,7 +117,7 @@ class Layout:
             )
         for option, strategies in OPTIONS.items():
             if getattr(self, option) is not getattr(Layout, option) and self.strategy not in strategies:
-                raise UsageError(f"{_flag(option)} goes with --strategy {' or '.join(strategies)}.")
+                raise UsageError(f"{spelled(option)} goes with --strategy {' or '.join(strategies)}.")
         for option in ("cp", "tp", "replicas"):
             if (size := getattr(self, option)) and ranks % size and self.strategy != "dp":
                 raise UsageError(f"--{option} {size} doesn't divide the {ranks} rank(s). Start a multiple of {size}.")
@@ -134,7 +132,9 @@ class Layout:
         if (self.tp or 1) > 1 and self.zero_stage == 3:
             raise UsageError("--tp goes with --zero-stage 0, 1 or 2.")
 
-    def build(self) -> Strategy:
+    def build(self) -> "Strategy":
+        from lean_trainer.strategies import DDP, DP, FSDP2CP, TP, DeepSpeedZeRO, SingleDevice
+
         device, timeout = self.device, self.timeout
         match self.strategy:
             case "ddp":
@@ -154,8 +154,8 @@ class Layout:
         return SingleDevice(device=device)
 
 
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def _launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 class _AccelerateFile:
@@ -189,8 +189,11 @@ class _AccelerateFile:
 
 
 def with_accelerate_config(config: Any, layout: Layout) -> tuple[Any, Layout]:
-    """The flags, with those that are unset taken from --accelerate-config. As in accelerate, a flag wins."""
-    launched, is_main = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
+    """The flags, with those that are unset taken from --accelerate-config. As in accelerate, a flag wins.
+
+    The launcher passes None as the config, and leaves the warnings to rank 0.
+    """
+    launched, is_main = "RANK" in os.environ, config is not None and os.environ.get("RANK", "0") == "0"
     if layout.accelerate_config is None:
         if is_main and "ACCELERATE_MIXED_PRECISION" in os.environ:
             logger.warning("accelerate launch only starts the ranks. To use its settings, pass --accelerate-config.")
@@ -208,18 +211,18 @@ def with_accelerate_config(config: Any, layout: Layout) -> tuple[Any, Layout]:
                 if _is_unset(flags, name):
                     taken[name] = value
                 else:
-                    ignored.append(f"{name} {value} ({_flag(name)} is {given})")
-        return replace(flags, **taken)
+                    ignored.append(f"{name} {value} ({spelled(name)} is {given})")
+        return replace(flags, **taken) if taken else flags
 
     config, layout = filled(config, settings), filled(layout, where)
-    if ignored and is_main and not layout.starts_ranks(config):  # if it does, rank 0 gives the warning
+    if ignored and is_main:
         logger.warning("These settings of %s have no effect: %s.", file.path, printable("; ".join(ignored)))
     return config, layout
 
 
 def _is_unset(flags: Any, name: str) -> bool:
     value = getattr(flags, name, "absent")
-    if isinstance(flags, TrainConfig):
+    if hasattr(flags, "is_set"):
         return value in (None, "auto") or not flags.is_set(name)
     return value is None or value is False
 
@@ -233,7 +236,7 @@ def _read_layout(file: _AccelerateFile, launched: bool) -> dict[str, Any]:
         raise UsageError(f"{file.path} picks the GPUs {gpus}. Set CUDA_VISIBLE_DEVICES={gpus}.")
     if file.take("fsdp_offload_params", {"true": True, "false": False}):
         raise UsageError(f"{file.path} sets fsdp_offload_params. Offloading needs DeepSpeed: use ZeRO stage 3.")
-    if file.left.get("num_processes") == str(launched_ranks()):
+    if file.left.get("num_processes") == str(_launched_ranks()):
         del file.left["num_processes"]
     elif where["strategy"] != "single" and not launched:
         where["nproc"] = file.take("num_processes", int)

@@ -1,6 +1,6 @@
 """`--dry-run`: the recipe's own dry run, then the bytes that one device will hold at the peak of a training step.
 
-tests/test_memory_plan.py compares the plan with real runs, and docs/memory.md gives the results.
+tests/test_memory_plan.py compares the plan with real runs.
 """
 
 import logging

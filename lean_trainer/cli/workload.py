@@ -11,6 +11,7 @@ from lean_trainer.errors import UsageError
 from lean_trainer.kernels import CpuKernels, CudaKernels
 from lean_trainer.learner.learner import DTYPES, default_precision
 from lean_trainer.models.structure import backbone, find_blocks, held_types, max_positions, non_text_parameters
+from lean_trainer.objectives.causal_lm.packing import grown_pack_tokens
 from lean_trainer.rl import DPOConfig, GRPOConfig
 from lean_trainer.strategies.deepspeed.config import ZeroConfig
 from lean_trainer.strategies.shards import tensor_parallel_plan
@@ -49,7 +50,7 @@ class Workload:
         if self.is_grpo:
             length = config.max_episode_tokens or PROMPT_LENGTH + config.max_new_tokens * (config.max_turns or 1)
         self.row_length = min(length, max_positions(model.config.get_text_config(decoder=True)) or length)
-        self.tokens = math.ceil(self._micro_batch_tokens() / self.cp)
+        self.tokens = math.ceil(self._micro_batch_tokens(model.config.get_text_config(decoder=True)) / self.cp)
 
     def _settings(self) -> dict[str, Any]:
         """As `TrainConfig.filled` would give them, though it needs the real strategy."""
@@ -63,13 +64,15 @@ class Workload:
             given = self.zero.fill(given, self.data_parallel_size)
         return {name: given[name] or default for name, default in defaults.items()}
 
-    def _micro_batch_tokens(self) -> int:
+    def _micro_batch_tokens(self, text_config: Any) -> int:
         """With every row at full length. A row, or a DPO pair, is never split, even if it is over the limits."""
         devices = self.replicas if self.strategy == "dp" else self.data_parallel_size
         smallest = 2 if self.is_dpo else 1
         rows = math.ceil(self.settings["batch_size"] / devices) * (self.config.group_size if self.is_grpo else smallest)
         rows = min(rows, self.settings["micro_batch_size"] or rows)
         budget = self.config.micro_batch_tokens or max(self.kernels.micro_batch_tokens * self.cp, 2 * self.row_length)
+        if self.is_grpo and not self.config.micro_batch_tokens:  # a pack may grow, to hold a long shared prompt once
+            budget = max(budget, min(4 * budget, grown_pack_tokens(text_config)))
         return max(smallest * self.row_length, min(budget, rows * self.row_length))
 
 

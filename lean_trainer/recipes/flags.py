@@ -1,7 +1,9 @@
 """The flags that recipes share. They are plain data: a recipe's `main` reads them."""
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from lean_trainer.errors import UsageError
@@ -18,7 +20,7 @@ class RecipeFlags(TrainConfig):
     output_dir: str | None = None
     """Where metrics, checkpoints and the final model go. Running again on it resumes. Unset: a folder under runs/."""
     model: str | None = None
-    """A Hub id or a folder. Unset: a small built-in model, from random weights, with defaults to suit it."""
+    """A Hub id or a folder. Unset: a built-in toy model, from random weights."""
     revision: str | None = None
     """The branch, tag or commit of a Hub model."""
     data: str | tuple[str, ...] | None = None
@@ -54,6 +56,20 @@ class RecipeFlags(TrainConfig):
                     raise UsageError(f"--{name.replace('_', '-')} needs a file or a dataset, and is empty.")
                 setattr(self, name, sources[0] if len(sources) == 1 else sources)
 
+    @property
+    def has_data(self) -> bool:
+        """If not, the run is on the built-in task."""
+        return bool(self.data or (self.eval_only and self.eval_data))
+
+    @property
+    def run_name(self) -> str:
+        """Without --output-dir, a run goes to runs/RECIPE/, under this name."""
+        name = Path(self.model or "built-in").name
+        if not self.data:
+            return name
+        first, *others = [self.data] if isinstance(self.data, str) else self.data
+        return f"{name}-{re.sub(r'[*?]+', 'all', Path(first).stem)}" + (f"-and-{len(others)}-more" if others else "")
+
 
 @dataclass(kw_only=True)
 class DecoderFlags(RecipeFlags):
@@ -88,6 +104,8 @@ class GRPOFlags(GRPOConfig, DecoderFlags):  # in this order, or the second base 
     """Reward functions, as file.py:function, in place of the recipe's own. Repeat the flag for several."""
     reward_model: str | None = None
     """A sequence-classification model, whose score is a reward after any of --reward, in place of the recipe's own."""
+    reward_label: str | None = None
+    """The label of --reward-model whose probability is the reward, as in POSITIVE. Needed if it has several."""
     environment: str | None = None
     """A class, as file.py:Class, that answers each reply. Its rewards are in place of the recipe's own."""
     agent: str | None = None
@@ -113,9 +131,15 @@ class GRPOFlags(GRPOConfig, DecoderFlags):  # in this order, or the second base 
         self.require_at_least(1, "max_prompt_tokens")
         if self.sampler_dir and not self.sampler_url:
             raise UsageError("--sampler-dir is for the server of --sampler-url, which isn't given.")
+        if self.reward_label is not None and not self.reward_model:
+            raise UsageError("--reward-label is a label of --reward-model, which isn't given.")
         for name in ("reward_model", "environment", "agent", "response_template", "sampler_url"):
             if getattr(self, name) == "":
                 raise UsageError(f"--{name.replace('_', '-')} is empty.")
+
+    @property
+    def run_name(self) -> str:
+        return Path(self.model).name if self.model else f"built-in-seed-{self.seed}"
 
     @property
     def has_user_rewards(self) -> bool:

@@ -11,35 +11,34 @@ from lean_trainer.rl import GRPOTrainer
 from lean_trainer.rl.answers import answer_reward, format_reward
 
 REAL_JOB = "lean-train grpo_qwen --model Qwen/Qwen2.5-0.5B-Instruct --data openai/gsm8k"
-BUILT_IN = {"lr": 1e-3, "batch_size": 32, "max_new_tokens": 4, "reward_weights": ()}
+# Defaults that take the place of Config's. `main` applies them, and --help shows them.
+PRESETS: dict = {
+    "without --model": {"lr": 1e-3, "batch_size": 32, "max_new_tokens": 4, "reward_weights": (), "max_steps": 300},
+    "with your own rewards": {"instruction": "", "reward_weights": ()},
+    "with LoRA": {"lr": 2e-5},
+}
 
 
 @dataclass(kw_only=True)
 class Config(GRPOFlags):
     instruction: str = "Reason step by step, then end with a line of the form '#### <answer>'."
-    """Text to add to each prompt's last message. With your own rewards the default is none."""
     reward_weights: tuple[float, ...] = (1.0, 0.2)
-    """The weights of the right answer and of its format. With your own rewards: one for each, by default 1."""
-    batch_size: int = 8
-    """Prompts in a step, over all ranks."""
+    """One for each reward: here, the right answer and its format. With none, each reward weighs 1."""
     lr: float = 2e-6
-    """The peak learning rate. With LoRA the default is 2e-5."""
     eval_every: int | None = 50
-    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
 
 
 def main(config: Config, strategy: Strategy) -> None:
-    if bool(config.model) != bool(config.data):
+    if bool(config.model) != config.has_data and not (config.eval_only and config.model):
         raise UsageError(f"--model and --data go together, as in: {REAL_JOB}")
 
     # A reward gets the completions, and the row's columns by name, and returns a score for each completion.
     rewards: list = [answer_reward, format_reward]
-    if not config.model:
-        helpers.say(strategy, "The built-in task: a small Qwen3, from random weights, learns to reverse four digits.")
-        config = config.with_defaults(**BUILT_IN, max_steps=None if config.epochs else 300)
+    if not config.has_data:
+        config = helpers.use_toy_model(config, strategy, PRESETS["without --model"])
         rewards = [builtin.digits_right]
     if config.has_user_rewards:
-        config = config.with_defaults(instruction="", reward_weights=())
+        config = config.with_defaults(**PRESETS["with your own rewards"])
         rewards = helpers.user_rewards(config, strategy)
     tools = helpers.user_tools(config)
 
@@ -54,7 +53,7 @@ def main(config: Config, strategy: Strategy) -> None:
 
     model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
     if config.model and is_peft(model):
-        config = config.with_defaults(lr=2e-5)
+        config = config.with_defaults(**PRESETS["with LoRA"])
 
     # Each step samples group_size replies to each prompt, scores them, and moves toward the better ones of each group.
     trainer = GRPOTrainer(

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lean_trainer.data import load_splits
 from lean_trainer.data.chat.template import ChatTemplate, read_template_arguments, set_chat_template
@@ -36,18 +37,29 @@ __all__ = [
     "say",
     "show_before_and_after",
     "show_outputs",
+    "use_toy_model",
     "user_rewards",
     "user_tools",
     "with_lora",
 ]
 
 Function = Callable[..., Any]
+Flags = TypeVar("Flags", bound=RecipeFlags)
 BUILT_IN_LENGTH = 2048  # the positions of builtin.small_qwen3 and small_bert_to_bert
 
 
 def load_options(config: RecipeFlags, strategy: Strategy) -> dict[str, Any]:
     """The keywords for `load_model`, `load_config` and `load_tokenizer`."""
     return {"strategy": strategy, "trust_remote_code": config.trust_remote_code, "revision": config.revision}
+
+
+def use_toy_model(config: Flags, strategy: Strategy, preset: Mapping[str, Any]) -> Flags:
+    """For a run with no --model: says so, and returns the config with the preset's defaults."""
+    if strategy.is_main and not config.model:  # GRPO also scores a --model on its built-in task, with that preset
+        data = "your data" if config.has_data else "a built-in task"
+        print(f"No --model: this run uses a built-in toy model, from random weights, on {data}.", file=sys.stderr)
+    config = config.with_defaults(**preset)
+    return config.with_defaults(max_steps=None) if config.epochs else config
 
 
 def model_length(config: RecipeFlags, strategy: Strategy) -> int | None:
@@ -101,6 +113,10 @@ def with_lora(config: DecoderFlags, model: Any) -> Any:
 
 def load_data(config: RecipeFlags, strategy: Strategy, prepare: Function, **options: Any) -> tuple[Any, Any]:
     """`load_splits` with the data flags: the training rows, and the held-out ones or None."""
+    if config.has_data:
+        options.pop("built_in", None)
+    elif config.model and options.get("built_in") and strategy.is_main:
+        print("No --data: this run uses a built-in toy task.", file=sys.stderr)
     return load_splits(
         config.data,
         prepare=prepare,
@@ -124,12 +140,12 @@ def load_prompts(
     built_in: Function,
 ) -> tuple[Any, Any]:
     """GRPO's training and held-out rows. Those of --data get the instruction, and must leave room for a reply."""
-    if not config.model:
+    if not config.has_data:
         flags = ("chat_template", "template_arguments", "instruction", "max_prompt_tokens", "sampler_url")
         _refuse(config, flags, "needs --model and --data")
     if config.agent:
         _refuse(config, ("instruction", "max_prompt_tokens"), "can't go with --agent, which writes its own prompts")
-    if config.agent or not config.model:
+    if config.agent or not config.has_data:
         train, held_out = load_data(config, strategy, lambda rows: rows, built_in=built_in, by_line=True)
         if config.dry_run:
             say(strategy, f"{row_at(train, 0)!r:.2000}")
@@ -174,7 +190,7 @@ def _check_parts(config: GRPOFlags, functions: Sequence[Function], rows: Any) ->
 
 def _refuse(config: GRPOFlags, names: Sequence[str], reason: str) -> None:
     for name in names:
-        if config.is_set(name) and getattr(config, name):
+        if getattr(config, name) and getattr(config, name) != getattr(type(config), name, None):
             raise UsageError(f"--{name.replace('_', '-')} {reason}.")
 
 
@@ -182,7 +198,8 @@ def user_rewards(config: GRPOFlags, strategy: Strategy) -> list[Function]:
     """The functions of --reward, and then --reward-model."""
     rewards = [find_in_file("--reward", each) for each in config.reward]
     if config.reward_model and not config.dry_run:
-        rewards.append(RewardModel(config.reward_model, strategy=strategy, trust_remote_code=config.trust_remote_code))
+        options: dict[str, Any] = {"label": config.reward_label, "trust_remote_code": config.trust_remote_code}
+        rewards.append(RewardModel(config.reward_model, strategy=strategy, **options))
     return rewards
 
 
@@ -203,7 +220,9 @@ def episode_options(config: GRPOFlags) -> dict[str, Any]:
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"--response-template {config.response_template} can't be read as JSON: {error}") from None
     if config.sampler_url and not config.dry_run:
-        folder = config.sampler_dir or Path(str(config.output_dir), "sampler")
+        folder = config.sampler_dir or Path(
+            str(config.output_dir), "evaluations" if config.eval_only else "", "sampler"
+        )
         options["sampler"] = VLLMSampler(config.sampler_url, folder=folder, api_key=os.environ.get("VLLM_API_KEY"))
     return options
 
@@ -215,6 +234,9 @@ def say(strategy: Strategy, text: str) -> None:
 
 
 def show_outputs(trainer: Trainer) -> None:
+    """Say where the trained model and its curves are."""
+    if trainer.config.eval_only:
+        return
     folder = Path(str(trainer.config.output_dir))
     say(trainer.strategy, f"The model is in {folder / 'final'}, and its curves are in {folder / 'curves.png'}.")
     if trainer.config.merge_lora and not is_peft(trainer.model):
@@ -223,14 +245,14 @@ def show_outputs(trainer: Trainer) -> None:
 
 def show_before_and_after(trainer: Trainer) -> None:
     """Three held-out prompts, each with its completions from the first evaluation and from the last."""
-    if not trainer.strategy.is_main:
+    if trainer.config.eval_only or not trainer.strategy.is_main:
         return
     records = read_records(Path(str(trainer.config.output_dir), "completions.jsonl"))
-    samples = [sample for sample in records if sample["split"] == "eval"]
-    before = [sample for sample in samples if sample["step"] == samples[0]["step"] and sample["prompt"]]
-    after = [sample for sample in samples if sample["step"] == samples[-1]["step"]]
+    samples = [each for each in records if each["split"] == "eval" and each["prompt"] and not each.get("sample")]
+    before = [each for each in samples if each["step"] == samples[0]["step"]]
+    after = [each for each in samples if each["step"] == samples[-1]["step"] != samples[0]["step"]]
     for old in before[:3]:
-        for new in [sample for sample in after if sample["prompt"] == old["prompt"]][:1]:
+        for new in [each for each in after if (each.get("row"), each["prompt"]) == (old.get("row"), old["prompt"])][:1]:
             print(printable(old["prompt"] if isinstance(old["prompt"], str) else str(old["prompt"][-1]["content"])))
             print(f"  before (reward {old['reward']}): {old['completion']!r}")
             print(f"  after  (reward {new['reward']}): {new['completion']!r}\n")

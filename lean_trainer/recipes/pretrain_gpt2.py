@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 from tyro.conf import Suppress
 
-from lean_trainer import Strategy, Trainer, UsageError, builtin, load_tokenizer
+from lean_trainer import Strategy, Trainer, UsageError, builtin, load_model, load_tokenizer
 from lean_trainer.data import show_row, text_blocks
 from lean_trainer.models import load_config, max_positions
 from lean_trainer.recipes import helpers
@@ -17,16 +17,16 @@ from lean_trainer.recipes.flags import RecipeFlags
 from lean_trainer.runtime.seeding import seeded_torch
 
 COUNTED_BLOCKS = 1000  # a stream may be far too long to count
+# Defaults that take the place of Config's. `main` applies them, and --help shows them.
+PRESETS: dict = {"without --model": {"lr": 3e-3, "batch_size": 16, "eval_every": 50}}
 
 
 @dataclass(kw_only=True)
 class Config(RecipeFlags):
     model: str | None = None
-    """A Hub id or a folder, such as openai-community/gpt2, for its config and tokenizer only. Unset: a small GPT-2."""
+    """A Hub id or a folder, such as openai-community/gpt2, for its config and tokenizer only. Unset: a toy GPT-2."""
     lr: float = 6e-4
-    """The peak learning rate."""
     eval_every: int | None = 100
-    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     max_length: int = 1024
     """Tokens in a block, or the model's positions if those are fewer."""
 
@@ -38,7 +38,10 @@ class Config(RecipeFlags):
 class PerplexityTrainer(Trainer):
     def evaluate(self, rows: Any = None) -> dict[str, float]:
         results = super().evaluate(rows)
-        return results | {"perplexity": math.inf if results["loss"] > 700 else math.exp(results["loss"])}
+        results["perplexity"] = math.inf if results["loss"] > 700 else math.exp(results["loss"])
+        if "loss_stderr" in results:
+            results["perplexity_stderr"] = results["perplexity"] * results["loss_stderr"]
+        return results
 
 
 def main(config: Config, strategy: Strategy) -> None:
@@ -46,7 +49,7 @@ def main(config: Config, strategy: Strategy) -> None:
         tokenizer = load_tokenizer(config.model, **helpers.load_options(config, strategy))
         shape = load_config(config.model, **helpers.load_options(config, strategy))
     else:
-        config = config.with_defaults(lr=3e-3, batch_size=16, eval_every=50)
+        config = helpers.use_toy_model(config, strategy, PRESETS["without --model"])
         tokenizer = builtin.byte_tokenizer()
         shape = builtin.small_gpt2_config(tokenizer)
 
@@ -55,13 +58,16 @@ def main(config: Config, strategy: Strategy) -> None:
     train, held_out = helpers.load_data(config, strategy, to_blocks, built_in=builtin.sentences, streaming=True)
     if not (head := list(islice(train, COUNTED_BLOCKS))):
         raise UsageError(f"There is no text to train on in {config.data}.")
-    helpers.say(strategy, summary(head, held_out or [], length, train.unused_columns))
+    helpers.say(strategy, summary(head, held_out or [], length, getattr(train, "unused_columns", set())))
     if config.dry_run:
         helpers.say(strategy, show_row(head[0], tokenizer))
         return
 
-    with seeded_torch(config.seed):  # every rank builds the whole model in host memory, at 4 bytes a parameter
-        model = AutoModelForCausalLM.from_config(shape, dtype="float32", trust_remote_code=config.trust_remote_code)
+    if config.eval_only and config.model:
+        model = load_model(config.model, **helpers.load_options(config, strategy))
+    else:
+        with seeded_torch(config.seed):  # every rank builds the whole model in host memory, at 4 bytes a parameter
+            model = AutoModelForCausalLM.from_config(shape, dtype="float32", trust_remote_code=config.trust_remote_code)
 
     trainer = PerplexityTrainer(
         model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy

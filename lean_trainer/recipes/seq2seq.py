@@ -12,16 +12,17 @@ from lean_trainer.data import show_row, tokenize_pairs
 from lean_trainer.models import FrozenCopy
 from lean_trainer.recipes import helpers
 from lean_trainer.recipes.flags import RecipeFlags
+from lean_trainer.trainer.evaluation import standard_error
 
 TOKEN_IDS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
+# Defaults that take the place of Config's. `main` applies them, and --help shows them.
+PRESETS: dict = {"without --model": {"lr": 3e-3, "eval_every": 50}}
 
 
 @dataclass(kw_only=True)
 class Config(RecipeFlags):
     lr: float = 1e-4
-    """The peak learning rate."""
     eval_every: int | None = 100
-    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     max_length: int | None = None
     """Cut sources and targets to this many tokens. Unset: nothing is cut, and a row too long is left out."""
 
@@ -39,11 +40,18 @@ class ExactMatchTrainer(Trainer):
         whole.model.generation_config = GenerationConfig(**{name: getattr(own, name) for name in TOKEN_IDS})
         mine = self.strategy.shard(self.eval_data if rows is None else rows)
         size = self.config.micro_batch_size or 32
-        matches = [match for at in range(0, len(mine), size) for match in self.matches(whole, mine[at : at + size])]
-        matches = self.strategy.gather(matches)
-        return results | {"exact_match": sum(matches) / len(matches)}
+        own_pairs = [pair for at in range(0, len(mine), size) for pair in self.decoded(whole, mine[at : at + size])]
+        pairs = self.strategy.gather(own_pairs)
+        matches = [pair["completion"] == pair["target"] for pair in pairs]
+        results["exact_match"] = sum(matches) / len(matches)
+        if self.config.eval_only:
+            results["exact_match_stderr"] = standard_error(matches)
+            lines = [{"split": "eval", "row": number} | pair for number, pair in enumerate(pairs)]
+            self.algorithm.run.log_completions(lines, step=0)
+        return results
 
-    def matches(self, whole: FrozenCopy, rows: list[Any]) -> list[bool]:
+    def decoded(self, whole: FrozenCopy, rows: list[Any]) -> list[dict[str, str]]:
+        """For each row, the model's output and the target, as texts."""
         tokenizer = self.tokenizer
         sources = tokenizer.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
         # Labels end with EOS, so an output that doesn't stop there has one token too many, and isn't a match.
@@ -58,7 +66,10 @@ class ExactMatchTrainer(Trainer):
         def target(row: dict[str, Any]) -> str:  # a row that came tokenised has no text
             return row.get("target", "").strip().removesuffix(tokenizer.eos_token or "").strip() or text(row["labels"])
 
-        return [text(ids[1:][: len(row["labels"])]) == target(row) for ids, row in zip(outputs, rows, strict=True)]
+        return [
+            {"completion": text(ids[1:][: len(row["labels"])]), "target": target(row)}
+            for ids, row in zip(outputs, rows, strict=True)
+        ]
 
 
 def main(config: Config, strategy: Strategy) -> None:
@@ -67,7 +78,7 @@ def main(config: Config, strategy: Strategy) -> None:
     if config.model:
         tokenizer = load_tokenizer(config.model, **options)
     else:
-        config = config.with_defaults(lr=3e-3, eval_every=50)
+        config = helpers.use_toy_model(config, strategy, PRESETS["without --model"])
         tokenizer = builtin.byte_tokenizer()
 
     limits = {"max_length": config.max_length, "model_length": helpers.model_length(config, strategy)}

@@ -9,13 +9,14 @@ from lean_trainer.models import is_peft
 from lean_trainer.recipes import helpers
 from lean_trainer.recipes.flags import DecoderFlags
 
+# Defaults that take the place of Config's. `main` applies them, and --help shows them.
+PRESETS: dict = {"without --model": {"lr": 3e-3, "eval_every": 50}, "with LoRA": {"lr": 2e-4}}
+
 
 @dataclass(kw_only=True)
 class Config(DecoderFlags):
     lr: float = 2e-5
-    """The peak learning rate. With LoRA the default is 2e-4."""
     eval_every: int | None = 100
-    """Evaluate before the first step and every so many steps. The last step is always evaluated."""
     max_length: int | None = None
     """Cut rows to this many tokens. Unset: nothing is cut, and a row too long for the model is left out."""
     lora_dropout: float = 0.0
@@ -25,6 +26,8 @@ class Config(DecoderFlags):
 
 
 def main(config: Config, strategy: Strategy) -> None:
+    if not config.model:
+        config = helpers.use_toy_model(config, strategy, PRESETS["without --model"])
     tokenizer, template_arguments = helpers.load_chat_tokenizer(config, strategy, built_in=builtin.byte_tokenizer)
 
     # Each row becomes `input_ids` in the model's chat template, and `labels` for the assistant's turns.
@@ -43,10 +46,8 @@ def main(config: Config, strategy: Strategy) -> None:
         return
 
     model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
-    if not config.model:
-        config = config.with_defaults(lr=3e-3, eval_every=50)
-    elif is_peft(model):
-        config = config.with_defaults(lr=2e-4)
+    if config.model and is_peft(model):
+        config = config.with_defaults(**PRESETS["with LoRA"])
 
     trainer = Trainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)
     trainer.fit()

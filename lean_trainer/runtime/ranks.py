@@ -3,7 +3,6 @@
 import atexit
 import os
 import pickle
-import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,13 +14,9 @@ import torch
 import torch.distributed as dist
 
 from lean_trainer.errors import OtherRankFailed, UsageError
+from lean_trainer.runtime.process import ON_LOOPBACK, require_no_copies, require_supported_system
 
 T = TypeVar("T")
-# Left to themselves, gloo and NCCL listen on the machine's network address.
-ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0")
-# What srun and mpirun set, each with its largest value for a lone process. SLURM_NTASKS isn't here, since the one
-# process of a batch script has it too.
-TASK_VARIABLES = {"SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0, "OMPI_COMM_WORLD_SIZE": 1, "PMI_SIZE": 1}
 
 
 class Ranks:
@@ -189,24 +184,6 @@ def require_one_rank(strategy: str) -> None:
         )
 
 
-def require_no_copies() -> None:
-    """Refuse to be one of several processes that were started without a RANK each, and so would never meet."""
-    if "RANK" in os.environ or os.environ.get("WORLD_SIZE") == "1":
-        return
-    for name, alone in TASK_VARIABLES.items():
-        if (value := os.environ.get(name, "")).isdecimal() and int(value) > alone:
-            raise UsageError(
-                f"srun or mpirun started several copies of this command ({name}={value}), and each would "
-                "train alone. Start one task per node, with --nproc on one node or torchrun on several. "
-                "If they are meant as separate runs, set WORLD_SIZE=1."
-            )
-
-
-def require_supported_system() -> None:
-    if sys.platform == "win32":
-        raise UsageError("lean_trainer runs on Linux, and on macOS's CPU. On Windows, use WSL 2.")
-
-
 def pick_device(device: str | torch.device | None) -> torch.device:
     """The named device, or else this rank's GPU, or else the CPU."""
     require_supported_system()
@@ -224,19 +201,12 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-@contextmanager
-def loopback_rendezvous(size: int) -> Iterator[dict[str, str]]:
-    """Host the store at which `size` ranks on this machine meet. Gives the variables that lead them there."""
-    listener = socket.create_server(("127.0.0.1", 0))  # given only an address, the store listens on every interface
-    host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    yield {
-        "MASTER_ADDR": host,
-        "MASTER_PORT": str(store.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # or rank 0 would host a store of its own
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(size),
-    }
+def host_rendezvous(listener: int) -> None:
+    """Serve the store at which the ranks meet, on the launcher's socket, until this process exits."""
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    os.set_inheritable(listener, False)
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    atexit.register(lambda: store)  # the other ranks may need it after this one has finished
 
 
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
