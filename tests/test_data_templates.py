@@ -404,12 +404,10 @@ def test_published_templates(name):
         found = runs(tokenizer, labels)
         assert [re.findall(r"(?:Ask|Say)\d+", run) for run in found] == [[f"Say{n}"] for n in range(exchanges)]
         assert all(run.partition("!")[2].strip() for run in found)  # each has an ending
+    check_that_each_reply_is_taught_with_its_reasoning(name, tokenizer)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_published_templates_teach_each_reply_with_its_reasoning(name):
-    tokenizer = published(name)
+def check_that_each_reply_is_taught_with_its_reasoning(name, tokenizer):
     messages = [turn for n in range(2) for turn in (user(f"Ask{n}?"), assistant(f"<think>Hm{n}</think>Say{n}!"))]
     system = [] if name in ("gemma", "mistral_v3") else [{"role": "system", "content": "Rule9"}]  # these refuse one
     result = tokenize_rows([{"messages": system + messages}], tokenizer)

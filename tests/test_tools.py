@@ -8,7 +8,7 @@ from command import run
 from episodes import ROWS, Says, trained_rows, trainer_for
 from helpers import decoder
 from ranks import run_ranks
-from test_data_templates import published
+from test_tool_formats import tokenizer_of
 
 from lean_trainer import UsageError
 from lean_trainer.rl import calculator
@@ -31,16 +31,15 @@ def call(name, **arguments):
 
 
 def play(reply, template="qwen3", end=END, **options):
-    """The contents of the turns after the reply, the trained row's ids, and the trainer."""
-    own, seen = published(template), []
-    own.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"], special_tokens=True)
+    """The contents of the turns after the reply, the trained row's ids, and the tokenizer."""
+    own, seen = tokenizer_of(template), []
 
     def note(completions):
         seen.extend(turn["content"] for turn in completions[0][1:])
         return [0.0] * len(completions)
 
     model = decoder(vocab_size=len(own), eos_token_id=own.convert_tokens_to_ids(end))
-    options = {"tools": [calculator, echo], "train_data": ROWS[:1], "max_new_tokens": 200} | options
+    options = {"tools": [calculator, echo], "train_data": ROWS[:1], "max_new_tokens": 200, "group_size": 2} | options
     trainer = trainer_for(model, tokenizer=own, rewards=note, sampler=Says(own, reply + end, "Done" + end), **options)
     return seen, trained_rows(trainer)[0]["input_ids"], own
 
@@ -49,7 +48,6 @@ def play(reply, template="qwen3", end=END, **options):
     ("reply", "answers"),
     [
         ("No call.", []),
-        (f"<think>{call('echo', text='a')}</think>No.", []),
         (call("calculator", expression="6*7") + call("echo", text="é"), ["42", '{"said": "é"}']),
         (call("calculator", expression="1/0"), ["Error: ZeroDivisionError"]),
         (call("calculator", wrong=1), ["Error: TypeError"]),
@@ -59,22 +57,12 @@ def play(reply, template="qwen3", end=END, **options):
         ),
         (call("echo", text="\ud800"), ['{"said": "?"}']),
         ("<tool_call>{oops</tool_call>", ["Error: a call must be JSON"]),
-        ('<tool_call>{"name": "echo", "arguments": [1]}</tool_call>', ["Error: a call must be JSON"]),
-        ('<tool_call>{"name": "echo"', ["Error: </tool_call> is missing"]),
     ],
 )
 def test_each_call_is_answered_with_a_message(reply, answers):
     seen, _, _ = play(reply)
     assert len(seen) == len(answers) + bool(answers)
     assert all(text.startswith(answer) for text, answer in zip(seen, answers, strict=False))
-
-
-def test_the_episode_is_what_the_template_gives_for_its_chat():
-    _, ids, own = play(call("calculator", expression="6*7"), "qwen2_5")
-    function = {"name": "calculator", "arguments": {"expression": "6*7"}}
-    chat = [*ROWS[0]["prompt"], {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}]
-    chat += [{"role": "tool", "content": "42"}, {"role": "assistant", "content": "Done"}]
-    assert own.decode(ids).endswith(own.apply_chat_template(chat, tools=[calculator, echo], tokenize=False).rstrip())
 
 
 def test_a_tools_output_forges_no_turn():
@@ -94,19 +82,27 @@ def test_a_tool_that_hangs_loses_its_episode():
         play(call("echo", text="hang"), step_timeout=0.2)
 
 
-def test_calls_are_read_by_a_response_template():
-    from trl.chat_template_utils import add_response_schema
+ASKS = {"open_pattern": r"ask (?P<name>\w+):", "close": "!", "repeats": True, "content": "kv-lines"}
+ASKS["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
+OWN_FORMAT = {"start_anchor": "assistant\n", "fields": {"tool_calls": ASKS}}
 
-    template = add_response_schema(published("llama3_1")).response_template
-    reply = json.dumps({"name": "calculator", "parameters": {"expression": "6*7"}})
-    assert play(reply, "llama3_1", "<|eot_id|>", response_template=template)[0] == ["42", "Done"]
+
+def test_a_response_template_that_is_given_reads_the_calls():
+    assert play("ask calculator: expression: 6*7!", "qwen2_5", response_template=OWN_FORMAT)[0] == ["42", "Done"]
+
+
+def test_the_tokenizers_response_template_serves_unless_the_chat_template_writes_another_format(monkeypatch):
+    tokenizer = tokenizer_of("qwen2_5")
+    monkeypatch.setattr(tokenizer, "response_template", OWN_FORMAT)
+    assert play(call("calculator", expression="6*7"), "qwen2_5")[0] == ["42", "Done"]
+    monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template.replace("<tool_call>", "<ask>"))
+    assert play("ask calculator: expression: 6*7!", "qwen2_5")[0] == ["42", "Done"]
 
 
 @pytest.mark.parametrize(
     ("template", "options", "message"),
     [
-        ("llama3_1", {}, "response_template"),
-        ("qwen3_coder", {}, "response_template"),  # its <tool_call> tags hold XML
+        ("lfm2_2_5", {}, "Pass response_template="),
         ("smollm2", {}, "doesn't show the model its tools"),
         ("qwen3", {"response_template": {"a": 1}}, "response_template can't be used"),
         ("qwen3", {"tools": [call]}, "call can't be described"),
@@ -139,9 +135,11 @@ def test_the_calculator_takes_only_small_arithmetic(text):
 
 @pytest.mark.slow
 def test_the_recipe_learns_to_use_the_calculator(tmp_path):
-    from benchmarks.learning import curve, right_without_the_tool
+    from benchmarks.learning import right_without_the_tool
 
-    (first, *_, last), _ = curve(tmp_path, "grpo_tools")
+    run(["grpo_tools", "--max-steps=150", f"--output-dir={tmp_path}"])
+    records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    first, *_, last = (record for record in records if "eval_reward" in record)
     assert last["eval_reward"] > first["eval_reward"] + 0.4
     assert right_without_the_tool(tmp_path) < last["eval_reward/right_answer"] - 0.4
 

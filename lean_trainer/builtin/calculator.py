@@ -23,7 +23,10 @@ TEMPLATE = (
 
 
 def calculator_tokenizer() -> Any:
-    """Other characters, such as those of an error message, have no token and are dropped."""
+    """A token for each digit, and for a call's fixed parts.
+
+    Other characters, such as those of an error message, have no token and are dropped.
+    """
     tokenizer = character_tokenizer("0123456789+")
     tokenizer.add_tokens([OPENING, CLOSING])
     tokenizer.add_tokens(list(ROLES), special_tokens=True)
@@ -76,6 +79,7 @@ def _text(reply: dict[str, Any]) -> str:
 
 
 def right_answer(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    """1 if the last reply is the right digit and nothing else."""
     return [float(_text(turns[-1]) == right) for turns, right in zip(completions, answer, strict=True)]
 
 

@@ -7,16 +7,20 @@ from itertools import takewhile
 from typing import Any
 
 REPLY = "\ue000reply\ue001"  # private-use characters, which no template holds
+# Where gpt-oss, Llama 3, GLM and Gemma 4 stop to wait for a tool's result.
+END_OF_CALLS = ("<|call|>", "<|eom_id|>", "<|observation|>", "<|tool_response>")
 
 
 def stop_token_ids(tokenizer: Any, model_eos: int | Sequence[int] | None = None) -> list[int]:
-    """The `eos_token_id` of a model's generation config, then the tokenizer's EOS and the template's end of turn."""
+    """The `eos_token_id` of a model's generation config, then the tokenizer's EOS and the template's turn endings."""
     own = [] if model_eos is None else [model_eos] if isinstance(model_eos, int) else list(model_eos)
     eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     ending = _end_of_turn(tokenizer)
     # Some templates close the reply, and then the turn with a stop token. Training teaches both, so that one is enough.
     taught = [eos, *ending[:1]] if {eos, *own}.isdisjoint(ending) else [eos]
-    return own + [token for token in taught if token is not None and token not in own]
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    taught += [added.get(text) for text in END_OF_CALLS if text in str(tokenizer.chat_template)]
+    return own + [token for token in dict.fromkeys(taught) if token is not None and token not in own]
 
 
 def generation_config(model: Any, tokenizer: Any) -> Any:

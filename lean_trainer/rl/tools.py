@@ -1,25 +1,18 @@
-"""Tools: reading the calls in a reply, answering them with the user's functions, and a calculator."""
+"""Tools: answering a model's calls with the user's functions, and a calculator."""
 
 import ast
 import inspect
 import json
 import operator
-import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from lean_trainer.data.chat.messages import Message, with_arguments
-from lean_trainer.data.chat.renderer import renderer_of
-from lean_trainer.data.chat.template import QUESTION
+from lean_trainer.data.chat.messages import Message
 from lean_trainer.errors import TrainingError, UsageError, masked
-from lean_trainer.rl.answers import reply_after_reasoning
-
-TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-FORM = 'a call must be JSON such as {"name": ..., "arguments": {...}}'
-ToolCall = dict[str, Any]  # as in transformers' messages. One that can't be read has an `error`, and no name.
+from lean_trainer.rl.call_parser import ToolCall
 
 # The calculator's limits and operations.
 MAX_CHARACTERS, MAX_BITS = 200, 1000
@@ -34,69 +27,6 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-
-
-class ToolCallParser:
-    def __init__(self, tokenizer: Any, response_template: Mapping[str, Any] | None) -> None:
-        self._tokenizer = tokenizer
-        self._response_template = response_template or getattr(tokenizer, "response_template", None)
-        template = renderer_of(tokenizer).template
-        template.require()
-        if "tools" not in template.variables:
-            raise UsageError("The chat template doesn't show the model its tools. Pass another --chat-template.")
-        if self._response_template:
-            try:
-                tokenizer.parse_response("", self._response_template, prefix="")
-            except (ValueError, TypeError, LookupError) as error:
-                raise UsageError(f"The response_template can't be used: {error}") from None
-            return
-        call = _call_of({"name": "tool", "arguments": {"key": 1}})
-        reply = {"role": "assistant", "content": "", "tool_calls": [call | {"id": "call00001"}]}
-        text = template.try_render([QUESTION, with_arguments(reply, as_json=template.wants_json_arguments)])
-        if call not in _tagged_calls(text):
-            raise UsageError(
-                "Tool calls can't be read: the tokenizer has no `response_template`, and the chat template doesn't "
-                "write JSON in <tool_call> tags. Pass response_template= (--response-template), or write an "
-                "environment."
-            )
-
-    def parse(self, text: str, ids: list[int], context: list[int], schemas: list[Any]) -> Message:
-        """The reply's `tool_calls` and the `content` beside them, or nothing if it makes no call."""
-        if not self._response_template:
-            content, calls = TAGGED.sub("", text).strip(), _tagged_calls(text)
-        else:
-            try:
-                message = self._tokenizer.parse_response(ids, self._response_template, prefix=context, tools=schemas)
-                content, calls = message.get("content") or "", [*map(_call_of, message.get("tool_calls") or [])]
-            except Exception as error:  # it parses whatever the model wrote
-                content, calls = text, [_unreadable(f"the reply can't be read ({error!s:.200})")]
-        # Mistral's templates want ids of nine letters and digits.
-        calls = [{"id": f"call{number:05d}"} | call for number, call in enumerate(calls, start=1)]
-        return {"content": content, "tool_calls": calls} if calls else {}
-
-
-def _tagged_calls(text: str) -> list[ToolCall]:
-    """A call that is only mentioned in the reasoning is not made."""
-    calls = []
-    for body, closing in TAGGED.findall(reply_after_reasoning(text)):
-        try:
-            calls.append(_call_of(json.loads(body)) if closing else _unreadable("</tool_call> is missing"))
-        except (ValueError, RecursionError):
-            calls.append(_unreadable(FORM))
-    return calls
-
-
-def _call_of(value: Any) -> ToolCall:
-    value = value.get("function", value) if isinstance(value, dict) else value
-    if isinstance(value, dict) and isinstance(value.get("name"), str) and value.keys() <= {"name", "arguments", "id"}:
-        arguments = value.get("arguments", {})
-        if isinstance(arguments, dict):
-            return {"type": "function", "function": {"name": value["name"], "arguments": arguments}}
-    return _unreadable(FORM)
-
-
-def _unreadable(problem: str) -> ToolCall:
-    return {"type": "function", "function": {"name": "", "arguments": {}}, "error": problem}
 
 
 class Toolbox:
@@ -122,7 +52,7 @@ class Toolbox:
                 result = masked(f"Error: {type(error).__name__}: {error}")
             content = _as_text(name, result)
         content = content.encode(errors="replace").decode()  # JSON's escapes let a model write half a character
-        return {"role": "tool", "name": name if name in self.functions else "error", "content": content}
+        return {"role": "tool", "name": name or "error", "tool_call_id": call["id"], "content": content}
 
 
 def _as_text(name: str, result: Any) -> str:

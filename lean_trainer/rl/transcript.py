@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lean_trainer.data.chat.messages import Message
+from lean_trainer.data.chat.messages import Message, with_arguments, with_text_content
 from lean_trainer.data.chat.replies import ChatContinuation, plain_continuation
 from lean_trainer.data.dataset import row_name
 from lean_trainer.data.rows import BadRow, check_size
 from lean_trainer.errors import UsageError
 from lean_trainer.models.stop_tokens import stop_token_ids
 from lean_trainer.models.structure import IGNORE
+from lean_trainer.rl.call_parser import ToolCallParser
 from lean_trainer.rl.episode import Episode, own_copy
 from lean_trainer.rl.policy import Call, LimitReached
 from lean_trainer.rl.prompts import Prompt, Prompts, PromptTooLong
-from lean_trainer.rl.tools import ToolCallParser, schema_of
+from lean_trainer.rl.tools import schema_of
 from lean_trainer.runtime.seeding import derive_seed
 from lean_trainer.sampling import Completion
 
@@ -36,6 +38,11 @@ class ReplyText(str):
     prefix = ""  # the end of its prompt, where a template may have opened the reasoning
     cut_off = False
 
+    def part(self, text: str, *, prefix: str = "") -> "ReplyText":
+        part = ReplyText(text)
+        part.prefix, part.cut_off = prefix, self.cut_off
+        return part
+
 
 class BadCall(ValueError):
     """Raised in the agent, so it loses one episode at most."""
@@ -53,7 +60,7 @@ class Exchange:
     seed: int = 0
     turn: int = 1
     completion: Completion = field(default_factory=lambda: Completion([], [], False))
-    text: str | None = None  # None until it is sampled
+    text: ReplyText | None = None  # None until it is sampled
     history: list[Any] = field(default_factory=list)  # what a call's messages start with if they continue this one
 
     @property
@@ -70,7 +77,7 @@ class ChatFormat:
 
     @cached_property
     def tool_calls(self) -> ToolCallParser:
-        return ToolCallParser(self.tokenizer, self.response_template)
+        return ToolCallParser(self.tokenizer, self.stop_ids, self.response_template)
 
     def continuation(self, parent: Exchange, messages: list[Message]) -> list[int]:
         try:
@@ -91,6 +98,27 @@ class ChatFormat:
         text = ReplyText(self.tokenizer.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids))
         text.prefix, text.cut_off = self.tokenizer.decode(context[-PREFIX_TOKENS:]), not completion.finished
         return text
+
+    def reply_message(self, exchange: Exchange, text: ReplyText) -> Message:
+        """What the agent gets: the text before any stop string. With tools, its reasoning and calls are set apart."""
+        call, completion = exchange.call, exchange.completion
+        before_stop = min((text.partition(stop)[0] for stop in call.stop), key=len, default=str(text))
+        message: Message = {"role": "assistant", "content": text.part(before_stop, prefix=text.prefix)}
+        if not call.tools:
+            return message
+        reply = completion.token_ids if before_stop == text else before_stop
+        parsed = self.tool_calls.parse(reply, exchange.ids, call.tools, finished=completion.finished)
+        calls = parsed.get("tool_calls", [])
+        if call.over_http and any("error" in each for each in calls):  # OpenAI's protocol has no form for such a call
+            return message
+        if "content" in parsed:
+            parsed["content"] = text.part(parsed["content"])
+        taken = set(_call_names(call.messages or []))
+        for number, each in enumerate(calls):
+            if "id" not in each or each["id"] in taken:  # Mistral's templates want nine letters and digits
+                each["id"] = f"{derive_seed(exchange.seed, number):09x}"[-9:]
+            taken.add(each["id"])
+        return message | parsed
 
 
 class Transcript:
@@ -133,9 +161,7 @@ class Transcript:
         self._cut_off |= not completion.finished
         if call.messages is None:
             return replace(completion, token_ids=list(completion.token_ids), logprobs=list(completion.logprobs))
-        message: Message = {"role": "assistant", "content": exchange.text}
-        if call.tools:
-            message |= self._format.tool_calls.parse(exchange.text, completion.token_ids, exchange.ids, call.tools)
+        message = self._format.reply_message(exchange, exchange.text)
         exchange.history = [_identity(each) for each in (*call.messages, message)]
         return message
 
@@ -148,8 +174,9 @@ class Transcript:
             return Exchange(call=call, parent=parent, opening=parent.opening, shown=shown, ids=ids)
         return Exchange(call=call, parent=None, opening=Prompt(decode(ids), ids, None), shown=[], ids=ids)
 
-    def _from_messages(self, call: Call, messages: list[Any]) -> Exchange:
-        is_rows_own = messages == self._row.row.get("prompt")  # which is checked when it is rendered
+    def _from_messages(self, call: Call, given: list[Any]) -> Exchange:
+        is_rows_own = given == self._row.row.get("prompt")  # which is checked when it is rendered
+        call.messages = messages = _from_wire_format(given)
         if not (messages and (is_rows_own or all(map(_is_message, messages[isinstance(messages[0], str) :])))):
             raise BadCall(f"Messages must be a list of dicts with a role and a content, not {messages!r:.100}.")
         history = [_identity(message) for message in messages]
@@ -158,7 +185,7 @@ class Transcript:
             return bool(each.history) and each.call.tools == call.tools and history[: len(each.history)] == each.history
 
         if (parent := self._longest(is_continued)) is None:
-            opening = self._opening(messages, call.tools)
+            opening = self._opening(given if is_rows_own else messages, call.tools)
             return Exchange(call=call, parent=None, opening=opening, shown=[], ids=opening.ids)
         try:
             shown, ids = self._fitted(parent, messages[len(parent.history) :])
@@ -246,6 +273,37 @@ def _add_messages(exchange: Exchange, episode: Episode) -> None:
     episode.replies += 1
 
 
+def _from_wire_format(messages: list[Any]) -> list[Any]:
+    """OpenAI's messages have nulls, arguments as JSON text, and results that name their call only by its id."""
+    names, converted = _call_names(messages), []
+    for message in messages:
+        if isinstance(message, dict):
+            message = {key: value for key, value in message.items() if value is not None}
+            if not message.get("tool_calls"):  # templates test whether the key is there
+                message.pop("tool_calls", None)
+            if message.get("role") == "tool" and str(message.get("tool_call_id")) in names:
+                message = {"name": names[str(message["tool_call_id"])] or "error"} | message
+            elif message.get("role") == "assistant":
+                with suppress(UsageError):  # which is raised again if the message has to be rendered
+                    message = with_arguments(with_text_content(message), as_json=False)
+        converted.append(message)
+    return converted
+
+
+def _call_names(messages: list[Any]) -> dict[str, str]:
+    """The name of the tool that was called, for each id."""
+    names = {}
+    for calls in (each.get("tool_calls") or [] for each in messages if isinstance(each, dict)):
+        if not (isinstance(calls, list) and all(map(_is_call, calls))):
+            raise BadCall(f"tool_calls must be a list of dicts that each have a `function`, not {calls!r:.100}.")
+        names |= {str(call.get("id")): call.get("function", call).get("name") for call in calls}
+    return names
+
+
+def _is_call(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("function", value), dict)
+
+
 def _is_message(value: Any) -> bool:
     if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
         return False
@@ -257,7 +315,7 @@ def _identity(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     content, calls = message.get("content") or "", message.get("tool_calls") or []
-    functions = [own_copy(call.get("function")) if isinstance(call, dict) else call for call in calls]
+    functions = [own_copy(call.get("function")) for call in calls]
     return message.get("role"), content.strip() if isinstance(content, str) else content, functions
 
 

@@ -192,8 +192,11 @@ def _read_call(call: Any, row: RowReader | None) -> dict[str, Any]:
     if row is not None:
         row.unused_inside |= {f"{name} (in a tool call)" for name in given - {"id", "type", "function", "name", source}}
     identity = {"id": call["id"]} if call.get("id") else {}
-    arguments = function.get(source) or {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return identity | tool_call(function["name"], function.get(source) or {})
+
+
+def tool_call(name: str, arguments: Any) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def with_arguments(message: Message, *, as_json: bool) -> Message:

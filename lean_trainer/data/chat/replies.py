@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lean_trainer.data.chat.messages import Chat, Message, with_arguments, with_text_content
+from lean_trainer.data.chat.messages import Chat, Message, tool_call, with_arguments, with_text_content
 from lean_trainer.data.chat.renderer import renderer_of
 from lean_trainer.data.chat.template import MARKED_REPLY, MARKER, QUESTION, ChatTemplate
 from lean_trainer.data.rows import BadRow
@@ -264,8 +264,7 @@ class ChatContinuation:
             if message["role"] == "tool":
                 # Mistral's templates want an id of nine letters and digits.
                 message = {"name": "tool", **message, "tool_call_id": message.get("tool_call_id") or f"call{number:05}"}
-                function = {"name": message["name"], "arguments": {"key": MARKER}}
-                calls.append({"id": message["tool_call_id"], "type": "function", "function": function})
+                calls.append({"id": message["tool_call_id"]} | tool_call(message["name"], {"key": MARKER}))
             results.append(message)
         stand_in = {"role": "assistant", "content": "", "tool_calls": calls}
         return [with_arguments(stand_in, as_json=self._template.wants_json_arguments), *results]

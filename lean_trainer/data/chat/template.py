@@ -13,7 +13,7 @@ import jinja2
 import jinja2.meta
 from jinja2.runtime import Context
 
-from lean_trainer.data.chat.messages import Chat, Message, with_arguments
+from lean_trainer.data.chat.messages import Chat, Message, tool_call, with_arguments
 from lean_trainer.data.rows import BadRow
 from lean_trainer.errors import UsageError
 from lean_trainer.runtime.private import compiled_chat_template
@@ -165,7 +165,7 @@ class ChatTemplate:
         """Most templates take a call's arguments as an object. Some fail on one, or print it as Python does."""
 
         def is_rendered(arguments: Any) -> bool:
-            call = {"id": "call12345", "type": "function", "function": {"name": "tool", "arguments": arguments}}
+            call = {"id": "call12345"} | tool_call("tool", arguments)
             text = self.try_render([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
             return MARKER in text and str({"key": MARKER}) not in text
 
