@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 MAX_LENGTH = 128
+SUCCESS = "Success: LoRA adapter changed."  # as plain text
 
 
 def free_port():
@@ -67,35 +69,43 @@ class RealServer:
 
 
 class FakeServer:
-    """It has the traps of the real one's CPU build. `faults` maps a route to statuses, or to a change of its answer."""
+    """It has the traps of the real one's CPU build. Its `processes` share the weights, as with --data-parallel-size.
 
-    def __init__(self, model, *, lora=False, **settings):
+    `faults` maps a route, or "any", to what befalls its next requests: None, a status, a status and headers, a change
+    of the answer, or "html", "cut", "dropped" or "delayed".
+    """
+
+    def __init__(self, model, *, lora=False, processes=1, parallel=None, **settings):
         self.model, self.lora, self.settings, self.port = model, lora, settings, free_port()
-        self.url, self.lock, self.faults, self.requests = f"http://127.0.0.1:{self.port}", threading.Lock(), {}, []
-        self.logins = set()
+        self.url, self.lock, self.faults, self.requests = f"http://127.0.0.1:{self.port}", threading.RLock(), {}, []
+        self.parallel = {"_api_process_count": processes} | (parallel or {})
+        self.logins, self.answered, self.tokens, self.random = set(), [], 0, random.Random(0)
 
-    def start(self):
+    def reset(self):
+        """What a restart does, with no moment in which it is away."""
         self.network = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32).eval()
         self.network.lm_head.weight = torch.nn.Parameter(self.network.lm_head.weight.clone())  # a reload misses it
-        self.instance, self.adapters, server = str(time.time_ns()), {}, self
+        self.instances = [f"{time.time_ns()}{n}" for n in range(self.parallel["_api_process_count"])]
+        self.adapters = {}
+
+    def start(self):
+        self.reset()
+        server = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 server.logins.add(self.headers.get("authorization"))
-                size = int(self.headers.get("content-length", 0))
-                with server.lock, torch.no_grad():
-                    status, answer = server.answer(
-                        self.path.partition("?")[0], json.loads(self.rfile.read(size) or "{}")
-                    )
-                self.send_response(status)
-                self.send_header("content-type", "application/json")
-                self.end_headers()
-                self.wfile.write(json.dumps(answer).encode())
+                body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+                status, headers, text = server.respond(self.path.partition("?")[0], body)
+                if status:
+                    with suppress(ConnectionError):  # the client has given up
+                        self.send_response_only(status)
+                        for name, value in headers.items():
+                            self.send_header(name, value)
+                        self.end_headers()
+                        self.wfile.write(text.encode())
 
             do_POST = do_GET
-
-            def log_message(self, *_):
-                pass
 
         self.http = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(
             ("127.0.0.1", self.port), Handler
@@ -110,20 +120,33 @@ class FakeServer:
         self.http.shutdown()
         self.http.server_close()
 
-    def answer(self, route, body):
-        self.requests.append(route)
-        fault = self.faults.get(route)
-        if fault and not callable(fault):
-            return fault.pop(0), {"error": "a fault"}
-        status, answer = getattr(self, route.rpartition("/")[2])(body)
-        return status, fault(answer) if fault else answer
+    def respond(self, route, body):
+        if route == "/metrics":
+            return 200, {}, self.metrics()
+        with self.lock, torch.no_grad():
+            self.requests.append(route)
+            fault = (self.faults.get(route) or self.faults.get("any") or [None]).pop(0)
+            if isinstance(fault, int | tuple):
+                return *(fault if isinstance(fault, tuple) else (fault, {})), '{"error": "a fault"}'
+            if fault == "html":
+                return 200, {"content-type": "text/html"}, "<html>Back soon</html>"
+            status, answer = getattr(self, route.rpartition("/")[2])(body)
+            if route == "/v1/completions" and fault in (None, "delayed"):
+                self.answered.append(body)
+            answer = fault(answer) if callable(fault) else answer
+        time.sleep(0.05 * (fault == "delayed"))
+        text = answer if isinstance(answer, str) else json.dumps(answer)
+        return None if fault == "dropped" else status, {}, text[: len(text) // 2] if fault == "cut" else text
+
+    def metrics(self):
+        return f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}\nprocess_cpu_seconds_total {time.time()}\n'
 
     def server_info(self, _):
         served = {"model": str(self.model), "max_model_len": MAX_LENGTH, "dtype": "torch.float32"}
         served |= {"logprobs_mode": "processed_logprobs"}
         lora = {"max_lora_rank": 16} if self.lora else None
-        config = {"model_config": served | self.settings, "lora_config": lora, "instance_id": self.instance}
-        return 200, {"vllm_config": config}
+        config = {"model_config": served | self.settings, "lora_config": lora, "parallel_config": self.parallel}
+        return 200, {"vllm_config": config | {"instance_id": self.random.choice(self.instances)}}
 
     def models(self, _):
         adapters = [{"id": name, "parent": str(self.model)} for name in self.adapters]
@@ -145,10 +168,10 @@ class FakeServer:
 
         base = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
         self.adapters[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"]).eval()
-        return 200, "Success"
+        return 200, SUCCESS
 
     def unload_lora_adapter(self, body):
-        return (200, "Success") if self.adapters.pop(body["lora_name"], None) else (404, {"error": "no such adapter"})
+        return (200, SUCCESS) if self.adapters.pop(body["lora_name"], None) else (404, {"error": "no such adapter"})
 
     def completions(self, body):
         network = self.network if body["model"] == str(self.model) else self.adapters.get(body["model"])
@@ -156,18 +179,22 @@ class FakeServer:
             return 404, {"error": "no such model"}
         if body["n"] > 1 and not body["temperature"]:
             return 400, {"error": "n must be 1 when using greedy sampling"}
-        return 200, {"choices": [self.choice(network, body, index) for index in range(body["n"])]}
+        generators = [torch.Generator().manual_seed(body["seed"] + index) for index in range(body["n"])]
+        rows, logprobs = torch.tensor([body["prompt"]] * body["n"]), []
+        for _ in range(min(body["max_tokens"], MAX_LENGTH - len(body["prompt"]))):
+            scores = (network(rows, logits_to_keep=1).logits[:, -1] / (body["temperature"] or 1)).log_softmax(-1)
+            drawn = [torch.multinomial(row.exp(), 1, generator=g) for row, g in zip(scores, generators, strict=True)]
+            tokens = torch.stack(drawn) if body["temperature"] else scores.argmax(-1, keepdim=True)
+            rows = torch.cat([rows, tokens], 1)
+            logprobs.append(scores.gather(1, tokens))
+        pairs = zip(rows[:, len(body["prompt"]) :].tolist(), torch.cat(logprobs, 1).tolist(), strict=True)
+        return 200, {"choices": [choice(body, index, *pair) for index, pair in enumerate(pairs)]}
 
-    def choice(self, network, body, index):
-        generator, ids, logprobs, reason = torch.Generator().manual_seed(body["seed"] + index), [], [], "length"
-        while reason == "length" and len(ids) < min(body["max_tokens"], MAX_LENGTH - len(body["prompt"])):
-            logits = network(torch.tensor([body["prompt"] + ids])).logits[0, -1]
-            scores = (logits / (body["temperature"] or 1)).log_softmax(-1)
-            token = torch.multinomial(scores.exp(), 1, generator=generator) if body["temperature"] else scores.argmax()
-            ids.append(token.item())
-            logprobs.append(scores[token].item())
-            if ids[-1] in body["stop_token_ids"] or any(
-                text in tokenizer().decode(ids) for text in body.get("stop", ())
-            ):
-                reason = "stop"
-        return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
+
+def choice(body, index, ids, logprobs):
+    def stops_at(end):
+        return ids[end - 1] in body["stop_token_ids"] or any(s in tokenizer().decode(ids[:end]) for s in body["stop"])
+
+    end = next(filter(stops_at, range(1, len(ids) + 1)), None)
+    kept = {"token_ids": ids[:end], "logprobs": {"token_logprobs": logprobs[:end]}}
+    return kept | {"index": index, "finish_reason": "stop" if end else "length"}

@@ -1,7 +1,9 @@
 """The vLLM client. The contract's tests run against a fake server, and under `make test-vllm` against a real one."""
 
+import math
 import shlex
 import threading
+import time
 from statistics import fmean
 
 import httpx2
@@ -45,7 +47,8 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr("lean_trainer.sampling.vllm.server.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lean_trainer.sampling.vllm.server.FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("lean_trainer.sampling.vllm.server.LONGEST_PAUSE", 0.01)
     servers = []
 
     def start(model=None, kind=FakeServer, **options):
@@ -86,7 +89,7 @@ def before_and_after_a_step(layout, url, folder):
     return results
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "zero3"])
+@pytest.mark.parametrize("layout", ["fsdp2", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_logprobs_equal_the_trainers_before_and_after_a_sync(server, layout, tmp_path):
     old, new = llama(1), llama(1)
     plain_train(new, [ROWS], sgd)
@@ -204,7 +207,7 @@ def test_a_sync_is_skipped_unless_the_weights_have_changed(start, tmp_path):
 
 def test_a_reload_that_answers_200_and_does_nothing_is_caught(start):
     server = start()
-    server.faults["/collective_rpc"] = [200]
+    server.collective_rpc = lambda _: (200, {"results": [None]})
     with pytest.raises(TrainingError, match="stale or partial"):
         synced(server.url, llama(1))
 
@@ -213,38 +216,147 @@ def changed(**values):
     return lambda answer: {"choices": [choice | values for choice in answer["choices"]]}
 
 
-@pytest.mark.parametrize(
-    ("route", "fault", "message"),
-    [
-        ("/server_info", [404], "control routes are off"),
-        ("/v1/models", [401], "answered 401"),
-        ("/collective_rpc", [500], "It must see"),
-        ("/reset_prefix_cache", lambda _: {"success": False}, "prefix cache"),
-        ("/v1/completions", [400] * 9, "answered 400"),
-        ("/v1/completions", [503] * 999, "unavailable for 0.2 s"),
-        ("/v1/completions", changed(finish_reason="abort"), "'abort'"),
-        ("/v1/completions", changed(token_ids=None), "0 token ids"),
-        ("/v1/completions", changed(token_ids=[5], logprobs={"token_logprobs": [-1]}), "cut a reply"),
-        ("/v1/completions", lambda answer: {"choices": answer["choices"][:1]}, "gave 1 completions"),
-    ],
-)
-def test_a_bad_answer_is_named(start, route, fault, message):
-    server = start()
-    server.faults[route] = fault
-    with pytest.raises((TrainingError, UsageError), match=message):
-        synced(server.url, retry_seconds=0.2)
+IN_AN_HOUR = {"Date": "Mon, 01 Jan 2001 00:00:00 GMT", "Retry-After": "Mon, 01 Jan 2001 01:00:00 GMT"}
+LASTING_FAULTS = [
+    ("/server_info", 404, "control routes are off"),
+    ("/server_info", lambda _: {"vllm_config": {}}, "config is missing"),
+    ("/v1/models", 401, "refused.*answered 401"),
+    ("/collective_rpc", "html", "/collective_rpc gave a bad answer.*Back soon"),
+    ("/reset_prefix_cache", lambda _: {"success": False}, "prefix cache"),
+    ("/v1/completions", 400, "refused.*answered 400"),
+    ("/v1/completions", 503, "unavailable for 0.02 s"),
+    ("/v1/completions", (429, IN_AN_HOUR), r"429 \(Retry-After: 3600 s"),
+    ("/v1/completions", "cut", "/v1/completions gave a bad answer.*JSONDecodeError"),
+    ("/v1/completions", changed(finish_reason="abort"), "'abort'"),
+    ("/v1/completions", changed(token_ids=None), "0 token ids"),
+    ("/v1/completions", changed(token_ids=[10**6] * 6), "not one of the model's"),
+    ("/v1/completions", changed(logprobs={"token_logprobs": [math.nan] * 6}), "not finite"),
+    ("/v1/completions", changed(token_ids=[5], logprobs={"token_logprobs": [-1]}), "cut a reply"),
+    ("/v1/completions", lambda answer: {"choices": answer["choices"][:1]}, "has 1 completions"),
+]
 
 
-def test_a_pause_is_waited_out_and_a_request_has_a_timeout(start):
+def test_a_bad_answer_that_lasts_is_named(start):
+    server, learner = start(), Learner(llama())
+    sampler = VLLMSampler(server.url, retry_seconds=0.02)
+    for route, fault, message in LASTING_FAULTS:
+        server.faults = {route: [fault] * 999}
+        with pytest.raises((TrainingError, UsageError), match=message):
+            sampler.sync(learner)
+    server.faults = {"/collective_rpc": [500] * 9}  # not waited for: it can't see the folder
+    with pytest.raises(TrainingError, match="It must see"):
+        VLLMSampler(server.url).sync(learner)
+
+
+PASSING_FAULTS = [429, "html", 503, "cut", 500, "delayed", 502, "dropped", 408, (429, {"Retry-After": "soon"}), 504]
+
+
+def test_a_server_that_fails_one_request_in_five_changes_nothing_and_samples_nothing_twice(start):
+    def run():
+        server.answered.clear()
+        trainer = trainer_for(llama(), rewards=spread, sampler=VLLMSampler(server.url), max_steps=4, group_size=2)
+        trainer.fit()
+        return weights(trainer.model), sorted((each["seed"], each["prompt"]) for each in server.answered)
+
+    server = start(processes=4)
+    expected, requests = run()
+    server.faults["any"] = faults = [each for fault in PASSING_FAULTS * 20 for each in (*[None] * 4, fault)]
+    before = len(faults)
+    disturbed, same_requests = run()
+    assert before - len(faults) >= 5 * 8
+    assert_close(disturbed, expected, 0)
+    assert same_requests == requests and len(requests) == 4 * (2 + 3)  # each step's probe and prompts
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_every_route_outlasts_every_passing_fault(lora, start):
+    server = start(lora=lora)
+    model = add_lora(load_model(server.model, strategy=SingleDevice()), 2) if lora else llama(1)
+    learner, sampler = synced(server.url, model)
+    routes = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"] if lora else set(server.requests)
+    server.faults = {route: [each for each in PASSING_FAULTS if each != "delayed"] for route in routes}
+    learner.forward_backward(ROWS)
+    learner.step()
+    sampler.prepare(learner)
+    sampler.sync(learner)
+    assert largest_gap(learner.model, sampler.sample(PROMPTS, SETTINGS, [1, 2])) < 1e-4
+    assert len(server.adapters) == lora and (lora or not any(server.faults.values()))
+
+
+def test_retry_after_is_waited_for_and_truncation_reaches_the_server(start):
     server = start()
-    _, sampler = synced(server.url, timeout=2, retry_seconds=1)
-    server.faults["/v1/completions"] = [503] * 3
-    assert largest_gap(llama(), sampler.sample(PROMPTS, SETTINGS, [1, 2])) < 1e-4
-    with server.lock, pytest.raises(TrainingError, match="ReadTimeout"):
+    _, sampler = synced(server.url)
+    server.faults["/v1/completions"], started = [(429, {"Retry-After": "0.3"})], time.monotonic()
+    sampler.sample(PROMPTS[:1], SamplingSettings(max_new_tokens=1, top_k=5, top_p=0.9), [1])
+    assert time.monotonic() - started >= 0.3
+    assert [(each["top_k"], each["top_p"]) for each in server.answered[-2:]] == [(0, 1), (5, 0.9)]
+
+
+def test_only_a_server_that_makes_no_progress_times_out(start):
+    server, polls = start(), threading.Semaphore(0)
+
+    def working(metrics=server.metrics):
+        server.tokens += 1
+        polls.release()
+        return metrics()
+
+    def after_three_timeouts(answer):
+        assert all(polls.acquire(timeout=30) for _ in range(12))
+        return answer
+
+    server.metrics = working
+    _, sampler = synced(server.url, timeout=0.2, retry_seconds=0.2)
+    polls, server.faults["/v1/completions"], server.requests = threading.Semaphore(0), [after_three_timeouts], []
+    sampler.sample(PROMPTS[:1], SETTINGS, [1])
+    assert server.requests.count("/v1/completions") == 1
+    server.faults["/v1/completions"] = [429] * 60  # for longer than retry_seconds, while it serves others
+    sampler.sample(PROMPTS[:1], SETTINGS, [1])
+    del server.metrics
+    with server.lock, pytest.raises(TrainingError, match=r"no progress for 0\.2 s"):
+        sampler.sample(PROMPTS[:1], SETTINGS, [1])
+
+
+@pytest.mark.parametrize(("processes", "lora"), [(1, False), (4, False), (1, True)])
+def test_a_restart_within_a_batch_is_noticed_and_earlier_answers_are_kept(processes, lora, start):
+    server = start(processes=processes, lora=lora)
+    model = add_lora(load_model(server.model, strategy=SingleDevice()), 2) if lora else llama()
+    learner, sampler = synced(server.url, model)
+    learner.forward_backward(ROWS)
+    learner.step()
+    sampler.sync(learner)
+    for _ in range(4):  # until it has met several processes
+        sampler.sample(PROMPTS[:1], SamplingSettings(max_new_tokens=1), [1])
+    assert sum(route in ("/collective_rpc", "/v1/load_lora_adapter") for route in server.requests) == 2
+
+    def restart_after_a_check(answer):
+        server.faults.clear()
+        server.reset()
+        return answer
+
+    # One prompt is answered, and the other is refused until the server has restarted.
+    server.faults = {"/v1/completions": [None, *[503] * 999]}
+    server.faults["/server_info"] = [restart_after_a_check]
+    server.answered.clear()
+    assert largest_gap(learner.model, sampler.sample(PROMPTS, SETTINGS, [7, 8])) < 1e-4
+    assert processes > 1 or [each["seed"] for each in server.answered].count(server.answered[0]["seed"]) == 1
+
+
+def test_endless_restarts_and_several_servers_at_one_address_are_named(start):
+    server = start()
+    _, sampler = synced(server.url)
+    server.faults["/server_info"] = [lambda answer: (server.reset(), answer)[1]] * 99
+    with pytest.raises(TrainingError, match="restarted 5 times"):
         sampler.sample(PROMPTS, SETTINGS, [1, 2])
+    server.faults.clear()
+    server.instances.append("a replica's")
+    with pytest.raises(TrainingError, match="Several vLLM servers"):
+        for _ in range(20):
+            sampler.sample(PROMPTS, SETTINGS, [1, 2])
 
 
 def test_raw_logprobs_no_server_and_a_bad_url_are_refused(start):
+    with pytest.raises(UsageError, match="separate servers"):
+        synced(start(parallel={"data_parallel_hybrid_lb": True}).url)
     with pytest.raises(UsageError, match="ignore the temperature"):
         synced(start(logprobs_mode="raw_logprobs").url)
     with pytest.raises(UsageError, match=r"(?s)unavailable.*vllm serve"):

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
-from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +25,8 @@ from lean_trainer.models.structure import IGNORE, is_peft, without_peft
 from lean_trainer.runtime.seeding import derive_seed
 from lean_trainer.runtime.threads import EventLoop
 from lean_trainer.sampling.protocol import Completion, SamplingSettings
-from lean_trainer.sampling.vllm.server import ConnectionLost, Refused, Server, Unavailable, misfits, serve_command
+from lean_trainer.sampling.vllm import answers
+from lean_trainer.sampling.vllm.server import Refused, Server, logger, misfits, serve_command
 
 T = TypeVar("T")
 Probe = list[tuple[list[int], list[Completion]]]  # a few prompts, each with its samples
@@ -34,7 +35,12 @@ PROBE_PROMPTS, PROBE_PROMPT_TOKENS = 2, 48
 # The mean gap in log-probability that rounding may cause: if both sides compute in fp32, and if not.
 TOLERANCE_IN_FP32, TOLERANCE_IN_16_BITS = 1e-3, 0.15
 # Whatever the model's own generation config says, sample from the whole distribution.
-PLAIN = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+PLAIN = {"min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+MOST_RESTARTS = 5  # in one batch, which may be what ends it
+
+
+class Restarted(Exception):
+    pass
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Weights:
     folder: Path
     is_adapter: bool
     version: tuple[int, int]  # which learner's, and after which change
-    loaded_on: str | None = None  # the server process that is known to have them
+    loaded_on: str | None = None  # the id of one of the server's processes, from before it loaded them
     probe: Probe = field(default_factory=list)  # what the server gave once it had loaded them
     own_logprobs: list[float] = field(default_factory=list)  # the learner's, for those samples
 
@@ -52,10 +58,11 @@ class Weights:
 class VLLMSampler:
     """Weights reach the server through `folder`, which it must see under the same path. Unset: a temporary one.
 
-    `timeout` bounds one request, and `retry_seconds` how long the server may stay away.
+    A request may take any time, and is sent again once the server has made no progress for `timeout` seconds. So is one
+    that is refused as busy, or lost, or garbled, until the server has answered nothing for `retry_seconds`.
     """
 
-    extra_settings = ("stop_strings",)
+    extra_settings = ("stop_strings", "top_k", "top_p")
 
     def __init__(
         self,
@@ -82,16 +89,17 @@ class VLLMSampler:
     ) -> None:
         """Refuse a server that doesn't fit the model, or rows of `longest` tokens. All ranks call it."""
         self._interruptible, self._command = interruptible, serve_command(self._server, learner.model, longest)
+        self._vocabulary = without_peft(learner.model).config.get_text_config().vocab_size
 
         async def describe() -> tuple[dict[str, Any], list[str]]:
             try:
-                config, models = await self._server.config(), await self._server.request("/v1/models")
+                config = await self._server.config()
+                base = await self._server.request("/v1/models", read=answers.base_model)
             except Refused as error:
                 if error.status != 404:
                     raise UsageError(str(error)) from None
                 return {}, ["its control routes are off"]
             served = {name: config["model_config"].get(name) for name in ("max_model_len", "dtype")}
-            base = next(each["id"] for each in models["data"] if not each.get("parent"))
             return served | {"name": base}, misfits(config, learner.model, longest)
 
         try:
@@ -122,11 +130,9 @@ class VLLMSampler:
         if ranks.is_main:
             weakref.finalize(weights, shutil.rmtree, weights.folder, ignore_errors=True)
         self._weights = None  # until they are checked, there is nothing to sample from
-        vocabulary = without_peft(learner.model).config.get_text_config().vocab_size
-        prompts = self._prompts or [[(7 * step + first) % vocabulary for step in range(8)] for first in (11, 29)]
+        prompts = self._prompts or [[(7 * step + first) % self._vocabulary for step in range(8)] for first in (11, 29)]
 
         async def load() -> tuple[str | None, Probe]:
-            weights.loaded_on = None
             groups = await self._sample(weights, prompts, PROBE, range(len(prompts)))
             return weights.loaded_on, list(zip(prompts, groups, strict=True))
 
@@ -145,16 +151,18 @@ class VLLMSampler:
     async def _remove_older(self, old: Weights | None, folder: Path) -> None:
         if old and old.is_adapter:
             with suppress(Refused):  # a server that has restarted no longer has it
-                await self._server.request("/v1/unload_lora_adapter", {"lora_name": old.folder.name})
+                await self._server.request(
+                    "/v1/unload_lora_adapter", {"lora_name": old.folder.name}, read=answers.success
+                )
         for path in set(folder.parent.glob(self._prefix + "[0-9a-f]" * 12)) - {folder}:
             shutil.rmtree(path, ignore_errors=True)
 
-    def _on_main(self, learner: Learner, attempt: Callable[[], Awaitable[T]]) -> T:
+    def _on_main(self, learner: Learner, requests: Callable[[], Awaitable[T]]) -> T:
         """The main rank talks to the server, and all ranks get the result."""
 
         def talk() -> T:
             with self._interruptible():
-                return self._loop.run(self._server.retrying(attempt))
+                return self._loop.run(requests())
 
         return learner.strategy.ranks.on_main(talk)
 
@@ -192,50 +200,38 @@ class VLLMSampler:
             )
         room = min(PROBE_PROMPT_TOKENS, self._served["max_model_len"] - PROBE.max_new_tokens)
         self._prompts = [prompt[:room] for prompt in lists[:PROBE_PROMPTS]] or self._prompts
-
-        async def attempt() -> list[list[Completion]]:
-            try:
-                return await self._sample(weights, lists, settings, seeds)
-            except ConnectionLost:  # it may have restarted
-                weights.loaded_on = None
-                raise
-
-        return self._loop.run(self._server.retrying(attempt))
+        return self._loop.run(self._sample(weights, lists, settings, seeds))
 
     async def _sample(
         self, weights: Weights, prompts: list[list[int]], settings: SamplingSettings, seeds: Sequence[int]
     ) -> list[list[Completion]]:
-        """A server that has restarted has its first weights again, so samples count only if it is the same after."""
-        process = weights.loaded_on = weights.loaded_on or await self._load(weights)
-        try:
-            groups = await self._complete(weights, process, prompts, settings, seeds)
-        except Refused:
-            if await self._process() == process:
-                raise
-        else:
-            if await self._process() == process:
-                return groups
-        raise ConnectionLost("it has restarted")
-
-    async def _process(self) -> str:
-        return str((await self._server.config()).get("instance_id"))
+        """A server that has restarted has its first weights again. It gets ours, and the prompts that are left."""
+        groups: dict[int, list[Completion]] = {}
+        for _ in range(MOST_RESTARTS):
+            with suppress(Restarted):
+                process = weights.loaded_on = weights.loaded_on or await self._load(weights)
+                return await self._complete(weights, process, prompts, settings, seeds, groups)
+            weights.loaded_on = None
+            logger.warning("The vLLM server has restarted, so it gets the weights again.")
+        raise TrainingError(f"The vLLM server has restarted {MOST_RESTARTS} times in one batch. Its log may say why.")
 
     async def _load(self, weights: Weights) -> str:
-        """Returns the process that has them now. If they have a probe, other ranks may be loading or using them too."""
+        """Returns a process that has them now. If they have a probe, other ranks may be loading or using them too."""
         name, path, request = weights.folder.name, str(weights.folder), self._server.request
-        process = await self._process()
+        process = (await self._server.config())["instance_id"]
         try:
-            if not weights.is_adapter:
-                await request("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
-                if not (await request("/reset_prefix_cache", {}) or {}).get("success", True) and not weights.probe:
-                    raise Unavailable("another client's requests keep it from emptying its prefix cache")
+            if weights.is_adapter:
+                body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+                await request("/v1/load_lora_adapter", body, read=answers.success)
             else:
-                await request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
+                call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+                await request("/collective_rpc", call, read=answers.results)
+                await request("/reset_prefix_cache", {}, read=str if weights.probe else answers.cache_emptied)
         except Refused as error:
             raise TrainingError(f"{error}\nIt must see {path}, and be started with:\n  {self._command}") from None
         if weights.probe:
             prompts, expected = zip(*weights.probe, strict=True)
-            groups = await self._complete(weights, process, prompts, PROBE, range(len(prompts)))
+            groups = await self._complete(weights, process, prompts, PROBE, range(len(prompts)), {})
             if not _gap_between(groups, expected) <= self._tolerance:
                 raise TrainingError(
                     f"The vLLM server has restarted, and after loading {path} it gives other log-probabilities than "
@@ -244,14 +240,22 @@ class VLLMSampler:
         return process
 
     async def _complete(
-        self, weights: Weights, process: str, prompts: Sequence[Any], settings: SamplingSettings, seeds: Sequence[int]
+        self,
+        weights: Weights,
+        process: str,
+        prompts: Sequence[list[int]],
+        settings: SamplingSettings,
+        seeds: Sequence[int],
+        groups: dict[int, list[Completion]],
     ) -> list[list[Completion]]:
-        """One request for each prompt. If one fails, the others are cancelled, which frees the server of their work."""
+        """One request for each prompt that isn't in `groups`. An answer counts if the server is the same after it."""
         body = PLAIN | {
             "model": weights.folder.name if weights.is_adapter else self._served["name"],
             "n": settings.group_size if settings.temperature else 1,  # it refuses several greedy samples
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
+            "top_k": settings.top_k,
+            "top_p": settings.top_p,
             "stop_token_ids": list(settings.stop_token_ids),
             "stop": list(settings.stop_strings),
             "skip_special_tokens": False,  # a stop string may be one
@@ -259,22 +263,28 @@ class VLLMSampler:
             "return_token_ids": True,
             "cache_salt": f"{weights.folder.name}-{process}",  # no cache from other weights
         }
+        read = partial(answers.group, settings, body["n"], self._vocabulary)
 
-        async def complete(prompt: list[int], seed: int) -> list[Completion]:
-            seed = derive_seed("vllm", int(seed)) >> 1  # sample i uses seed + i, so neighbours would overlap
-            answer = await self._server.request("/v1/completions", body | {"prompt": prompt, "seed": seed})
-            group = [_completion(choice, settings) for choice in sorted(answer["choices"], key=itemgetter("index"))]
-            if len(group) != body["n"]:
-                raise TrainingError(f"The vLLM server gave {len(group)} completions, and was asked for {body['n']}.")
-            return group * (settings.group_size // len(group))
+        async def complete(index: int) -> list[Completion]:
+            seed = derive_seed("vllm", int(seeds[index])) >> 1  # sample i uses seed + i, so neighbours would overlap
+            own = body | {"prompt": prompts[index], "seed": seed}
+            return await self._server.request("/v1/completions", own, read=read)
 
-        tasks = [asyncio.create_task(complete(*each)) for each in zip(prompts, seeds, strict=True)]
+        tasks = {asyncio.create_task(complete(index)): index for index in range(len(prompts)) if index not in groups}
         try:
-            return await asyncio.gather(*tasks)
+            while tasks:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    with suppress(Refused):  # it may only have restarted, and lost the adapter
+                        task.result()
+                if not await self._server.still_runs(process):
+                    raise Restarted
+                groups |= {tasks.pop(task): task.result() for task in done}
         finally:
             for task in tasks:
-                task.cancel()
+                task.cancel()  # which frees the server of their work
             await asyncio.gather(*tasks, return_exceptions=True)
+        return [groups[index] for index in range(len(prompts))]
 
 
 def _own_logprobs(learner: Learner, probe: Probe) -> list[float]:
@@ -283,21 +293,6 @@ def _own_logprobs(learner: Learner, probe: Probe) -> list[float]:
     rows = [{"input_ids": prompt + ids, "labels": [IGNORE] * len(prompt) + ids} for prompt, ids in pairs]
     own = learner.logprobs(learner.strategy.shard(rows), temperature=PROBE.temperature)
     return torch.cat(learner.strategy.gather(own)).tolist()
-
-
-def _completion(choice: dict[str, Any], settings: SamplingSettings) -> Completion:
-    ids, reason = choice.get("token_ids") or [], choice.get("finish_reason")
-    logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
-    if reason not in ("stop", "length"):
-        raise Unavailable(f"it ended a completion with {reason!r:.40}")
-    if not 0 < len(ids) == len(logprobs) <= settings.max_new_tokens or None in logprobs:
-        raise TrainingError(f"The vLLM server gave {len(ids)} token ids and {len(logprobs)} log-probabilities.")
-    if reason == "length" and len(ids) < settings.max_new_tokens:
-        raise TrainingError(
-            f"The vLLM server cut a reply at {len(ids)} of {settings.max_new_tokens} tokens. Start it with "
-            "--generation-config vllm, and a larger --max-model-len."
-        )
-    return Completion(ids, logprobs, finished=reason == "stop" or ids[-1] in settings.stop_token_ids)
 
 
 def _gap_between(groups: list[list[Completion]], expected: Iterable[list[Completion]]) -> float:

@@ -2,11 +2,15 @@
 
 import asyncio
 import logging
+import math
+import random
+import re
 import shlex
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from email.utils import formatdate, parsedate_to_datetime
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Any, TypeVar
@@ -16,21 +20,27 @@ from transformers import PreTrainedConfig
 
 from lean_trainer.errors import TrainingError, UsageError, masked, masked_settings, printable
 from lean_trainer.models.structure import is_peft, without_peft
+from lean_trainer.sampling.vllm import answers
 
 T = TypeVar("T")
+Json = dict[str, Any]
 logger = logging.getLogger("lean_trainer")
 MOST_REQUESTS = 256  # at a time, from one rank
-FIRST_PAUSE, LONGEST_PAUSE, CONNECT_SECONDS = 0.25, 5.0, 10.0
+MOST_ERRORS = 8  # 500s to one control request. A proxy's are over sooner.
+LOOKS_PER_PROCESS = 32  # a connection reaches any one of the API processes, so a known one may take a while to come up
+FIRST_PAUSE, LONGEST_PAUSE, CONNECT_SECONDS, POLL_SECONDS, SECONDS_BETWEEN_WARNINGS = 0.25, 5.0, 10.0, 10.0, 60.0
+JITTER = random.SystemRandom()  # not the global generator, which rewards may draw from
+TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total.*", re.MULTILINE)
 SHAPE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
-class Unavailable(Exception):
-    """The server may answer later."""
+class Failed(Exception):
+    """One try of a request. Its text follows the route's name."""
 
-
-class ConnectionLost(Unavailable):
-    pass
+    def __init__(self, problem: str, status: int = 0, retry_after: float = 0.0) -> None:
+        super().__init__(problem)
+        self.status, self.retry_after = status, retry_after
 
 
 class Refused(TrainingError):
@@ -48,9 +58,13 @@ class Server:
         if self._login and api_key:
             logger.warning("The vLLM server gets the login in its URL and not the API key: a request has room for one.")
         masked_settings({"api_key": api_key, "password": unquote(parts.password or "")})  # an answer may quote them
-        self._timeout, self._retry_seconds = timeout, retry_seconds
+        self._timeout, self._retry_seconds, self._poll_seconds = timeout, retry_seconds, min(POLL_SECONDS, timeout / 4)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._slots = asyncio.Semaphore(MOST_REQUESTS)
+        self._slots, self._polling = asyncio.Semaphore(MOST_REQUESTS), asyncio.Lock()
+        self._answered_at = self._polled_at = self._counted_at = self._warned_at = -math.inf
+        self._counters: set[str] = set()
+        self._processes: set[str] = set()  # the ids that are known to be of one start of the server
+        self._replaced: set[str] = set()  # those of earlier starts
 
     @cached_property
     def is_local(self) -> bool:
@@ -65,7 +79,7 @@ class Server:
     def _client(self) -> Any:
         import httpx2
 
-        timeout = httpx2.Timeout(self._timeout, connect=min(self._timeout, CONNECT_SECONDS))
+        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
         # No connection is kept: the server closes idle ones during an update, which would look like an outage.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         # With a transport of its own, the client ignores HTTP_PROXY and the like.
@@ -74,44 +88,117 @@ class Server:
             base_url=self.url, auth=self._login, headers=self._headers, timeout=timeout, limits=limits, transport=direct
         )
 
-    async def request(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """POST the body, or with none, GET. Returns the answer's JSON, or None if it has none."""
-        import httpx2
+    async def request(self, route: str, body: Json | None = None, *, read: Callable[[str], T]) -> T:
+        """POST the body, or with none, GET. `read` gets the answer's text, and fails on one that is garbled.
 
-        try:
-            async with self._slots:
-                response = await self._client.request("GET" if body is None else "POST", route, json=body)
-        except httpx2.TransportError as error:
-            raise ConnectionLost(f"{route} failed with {type(error).__name__}: {error}".removesuffix(": ")) from None
-        if not response.is_success:
-            problem = printable(f"{route} answered {response.status_code}: {masked(response.text):.400}")
-            # vLLM answers 503 while it is paused, and 500 once its engine has died. A proxy answers 502 or 504.
-            if response.status_code in (502, 503, 504) or (response.status_code == 500 and route == "/v1/completions"):
-                raise Unavailable(problem)
-            raise Refused(f"The vLLM server at {self.url} refused a request: {problem}", response.status_code)
-        return response.json() if response.headers.get("content-type", "").startswith("application/json") else None
-
-    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Start the attempt again while the server is unavailable, for up to `retry_seconds`."""
-        since, pause = None, FIRST_PAUSE
+        A request that fails is sent again, until the server has answered no other either for `retry_seconds`.
+        """
+        failing_since, pause, errors = math.inf, FIRST_PAUSE, 0
         while True:
             try:
-                return await attempt()
-            except Unavailable as error:
-                if since is None:
-                    since = time.monotonic()
-                    logger.warning(
-                        "Waiting up to %g s for the vLLM server: %s", self._retry_seconds, masked(str(error))
-                    )
-                if time.monotonic() - since >= self._retry_seconds:
-                    raise TrainingError(
-                        f"The vLLM server at {self.url} has been unavailable for {self._retry_seconds:g} s: {error}"
-                    ) from None
-            await asyncio.sleep(pause)
+                async with self._slots:
+                    answer = _read(await self._send(route, body), read)
+                self._answered_at = time.monotonic()
+                return answer
+            except Failed as error:
+                failure, problem = error, printable(masked(f"{route} {error}"))
+            # vLLM answers 500 to a load that it can't do. To a completion it means a dead engine, which may restart.
+            errors += failure.status == 500 and route != "/v1/completions"
+            if errors == MOST_ERRORS or (300 <= failure.status < 500 and failure.status not in (408, 429)):
+                raise Refused(f"The vLLM server at {self.url} refused a request: {problem}", failure.status)
+            # With 429 other ranks may be filling its queue. Otherwise the tokens that it wrote may be this request's.
+            progress = await self._last_progress() if failure.status == 429 else self._answered_at
+            failing_since = min(failing_since, now := time.monotonic())
+            if now - max(failing_since, progress) >= self._retry_seconds or failure.retry_after > self._retry_seconds:
+                raise TrainingError(
+                    f"The vLLM server at {self.url} is unavailable for {self._retry_seconds:g} s or more: {problem}"
+                )
+            if now - self._warned_at > SECONDS_BETWEEN_WARNINGS:
+                self._warned_at = now
+                logger.warning("Waiting up to %g s for the vLLM server: %s", self._retry_seconds, problem)
+            await asyncio.sleep(failure.retry_after + pause * JITTER.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    async def config(self) -> dict[str, Any]:
-        return (await self.request("/server_info?config_format=json"))["vllm_config"]
+    async def _send(self, route: str, body: Json | None) -> Any:
+        """However long the answer takes, as long as the server makes progress."""
+        import httpx2
+
+        sent_at = time.monotonic()
+        response = asyncio.create_task(self._client.request("GET" if body is None else "POST", route, json=body))
+        try:
+            while not (await asyncio.wait([response], timeout=self._poll_seconds))[0]:
+                progress = await self._last_progress()
+                if time.monotonic() - max(sent_at, progress) >= self._timeout and not response.done():
+                    raise Failed(f"got no answer, and the server made no progress for {self._timeout:g} s")
+            return response.result()
+        except httpx2.RequestError as error:
+            raise Failed(f"failed with {type(error).__name__}: {error}".removesuffix(": ")) from None
+        finally:
+            response.cancel()  # closes the connection, and vLLM then drops the request
+
+    async def _last_progress(self) -> float:
+        """When it last answered, or its token counters last moved. With --disable-log-stats it has none."""
+        import httpx2
+
+        async with self._polling:  # one look serves all the requests that are waiting
+            if time.monotonic() - self._polled_at >= self._poll_seconds:
+                with suppress(httpx2.RequestError):
+                    metrics = await self._client.get("/metrics", timeout=CONNECT_SECONDS)
+                    if (counters := set(TOKEN_COUNTERS.findall(metrics.text))) and counters != self._counters:
+                        self._counters, self._counted_at = counters, time.monotonic()
+                self._polled_at = time.monotonic()
+        return max(self._answered_at, self._counted_at)
+
+    async def config(self) -> Json:
+        """The `vllm_config` of whichever API process answers. --data-parallel-size N starts N, each with its own id."""
+        config = await self.request("/server_info?config_format=json", read=answers.config)
+        if config["instance_id"] in self._replaced:
+            raise TrainingError(
+                f"Several vLLM servers answer at {self.url}, and new weights would reach only one. Use one server's "
+                "own address. For more GPUs, start it with --data-parallel-size."
+            )
+        return config
+
+    async def still_runs(self, process: str) -> bool:
+        """Whether it hasn't restarted since `process` answered. Its API processes share the engines, and end together.
+
+        So an id that is new proves nothing until a known one answers after it, or there are more ids than processes.
+        """
+        known = self._processes = self._processes if process in self._processes else {process}
+        seen, looks, count = set(), 0, 1
+        while looks < LOOKS_PER_PROCESS * count:
+            config, looks = await self.config(), looks + 1
+            count = (config.get("parallel_config") or {}).get("_api_process_count", 1)
+            seen.add(config["instance_id"])
+            if len(known | seen) > count:
+                self._replaced |= known
+                break
+            if config["instance_id"] in known:
+                known |= seen
+                return True
+        return False
+
+
+def _read(response: Any, read: Callable[[str], T]) -> T:
+    if not response.is_success:
+        wait = _retry_after(response.headers)
+        status = f"{response.status_code} (Retry-After: {wait:.0f} s)" if wait else response.status_code
+        raise Failed(f"answered {status}: {masked(response.text):.400}", response.status_code, wait)
+    try:
+        return read(response.text)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Failed(f"gave a bad answer ({type(error).__name__}: {error}): {masked(response.text):.200}") from None
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds. A date is read by the answer's own clock, since this machine's may differ."""
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0.0, float(value))
+    with suppress(ValueError, TypeError):
+        now = parsedate_to_datetime(headers.get("date") or formatdate(usegmt=True))
+        return max(0.0, (parsedate_to_datetime(value) - now).total_seconds())
+    return 0.0
 
 
 def _parse(url: str) -> SplitResult:
@@ -142,7 +229,7 @@ def serve_command(server: Server, model: Any, longest: int) -> str:
     return f"{variables} vllm serve {shlex.quote(without_peft(model).name_or_path or 'MODEL')} {flags}"
 
 
-def misfits(server: dict[str, Any], model: Any, longest: int) -> list[str]:
+def misfits(server: Json, model: Any, longest: int) -> list[str]:
     """`server` is its `vllm_config`."""
     served, found = server["model_config"], []
     if (mode := served.get("logprobs_mode")) != "processed_logprobs":
@@ -152,6 +239,8 @@ def misfits(server: dict[str, Any], model: Any, longest: int) -> list[str]:
             f"it cuts rows at {served['max_model_len']} tokens, and this run's may have {longest} (to lower that, set "
             "max_new_tokens or max_episode_tokens)"
         )
+    if any((server.get("parallel_config") or {}).get(f"data_parallel_{mode}_lb") for mode in ("external", "hybrid")):
+        found.append("its data-parallel ranks are separate servers, and new weights would reach only one")
     own, theirs = without_peft(model).config.get_text_config(), _text_config(served["model"])
     for name in SHAPE:
         if name in theirs and hasattr(own, name) and theirs[name] != getattr(own, name):
@@ -169,7 +258,7 @@ def _lora_rank(model: Any) -> int:
     return max([getattr(config, "r", 1), *getattr(config, "rank_pattern", {}).values()])
 
 
-def _text_config(name: str) -> dict[str, Any]:
+def _text_config(name: str) -> Json:
     """The server tells only its model's name. If this machine lacks that config, the check after a sync has to do."""
     try:
         config, _ = PreTrainedConfig.get_config_dict(name, local_files_only=True)
