@@ -240,3 +240,19 @@ def test_a_fresh_context_may_be_in_openais_wire_format(name):
     [row] = play(name, Says(tokenizer, "</s>"), agent=agent).sequences
     expected = tokenizer.apply_chat_template(chat, tools=[today], add_generation_prompt=True, return_dict=False)
     assert row["input_ids"][:-1] == expected
+
+
+def test_of_two_replies_that_differ_only_in_reasoning_the_one_passed_back_is_continued():
+    tokenizer = tokenizer_of("qwen3")
+
+    class Thinks(Seeded):
+        def sample(self, prompts, settings, seeds):
+            replies = [tokenizer.encode(f"<think>{seed}</think>Yes<|im_end|>") for seed in seeds]
+            return [[Completion(ids, [-1.0] * len(ids), True)] * settings.group_size for ids in replies]
+
+    async def agent(policy, row):
+        for reply in [await policy.chat(row["prompt"], tools=[today]) for _ in range(2)]:
+            await policy.chat([*row["prompt"], reply, {"role": "user", "content": "Sure?"}], tools=[today])
+
+    rows = play("qwen3", Thinks(), agent=agent).sequences
+    assert [tokenizer.decode([label for label in row["labels"] if label >= 0]).count("Yes") for row in rows] == [2, 2]

@@ -148,10 +148,9 @@ def two_steps(folder, *flags):
     run(["grpo_tools", "--max-steps=2", "--batch-size=4", f"--output-dir={folder}", *flags])
 
 
-@pytest.mark.parametrize(("flags", "has_penalty"), [((), True), (("--kl-coefficient=0",), False)])
-def test_the_built_in_penalty_can_be_turned_off(flags, has_penalty, tmp_path):
-    two_steps(tmp_path, *flags)
-    assert ('"kl"' in (tmp_path / "metrics.jsonl").read_text()) == has_penalty
+def test_the_built_in_penalty_can_be_turned_off(tmp_path):
+    two_steps(tmp_path, "--kl-coefficient=0")
+    assert '"kl"' not in (tmp_path / "metrics.jsonl").read_text()
 
 
 @pytest.mark.slow
@@ -159,4 +158,5 @@ def test_the_recipe_runs_on_two_ranks(tmp_path):
     two_steps(tmp_path / "one")
     run_ranks(2, two_steps, tmp_path / "two", "--strategy=fsdp2")
     one, two = ((tmp_path / name / "completions.jsonl").read_text() for name in ("one", "two"))
+    assert '"kl"' in (tmp_path / "one" / "metrics.jsonl").read_text()
     assert one == two and '"role": "tool"' in one

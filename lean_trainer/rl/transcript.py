@@ -62,6 +62,7 @@ class Exchange:
     completion: Completion = field(default_factory=lambda: Completion([], [], False))
     text: ReplyText | None = None  # None until it is sampled
     history: list[Any] = field(default_factory=list)  # what a call's messages start with if they continue this one
+    details: Any = None  # of its reply's message
 
     @property
     def all_ids(self) -> list[int]:
@@ -163,6 +164,7 @@ class Transcript:
             return replace(completion, token_ids=list(completion.token_ids), logprobs=list(completion.logprobs))
         message = self._format.reply_message(exchange, exchange.text)
         exchange.history = [_identity(each) for each in (*call.messages, message)]
+        exchange.details = _details(message)
         return message
 
     def _from_tokens(self, call: Call) -> Exchange:
@@ -187,6 +189,11 @@ class Transcript:
         if (parent := self._longest(is_continued)) is None:
             opening = self._opening(given if is_rows_own else messages, call.tools)
             return Exchange(call=call, parent=None, opening=opening, shown=[], ids=opening.ids)
+        # Replies may differ only in what an agent is free to leave out. If it hasn't, that tells them apart.
+        passed_back = parent.history, _details(messages[len(parent.history) - 1])
+        parent = (
+            self._longest(lambda each: is_continued(each) and (each.history, each.details) == passed_back) or parent
+        )
         try:
             shown, ids = self._fitted(parent, messages[len(parent.history) :])
         except BadRow as error:
@@ -317,6 +324,10 @@ def _identity(message: Any) -> Any:
     content, calls = message.get("content") or "", message.get("tool_calls") or []
     functions = [own_copy(call.get("function")) for call in calls]
     return message.get("role"), content.strip() if isinstance(content, str) else content, functions
+
+
+def _details(reply: Message) -> Any:
+    return reply.get("reasoning_content"), list(_call_names([reply]))
 
 
 def _cut(message: Message, characters: int) -> Message:
