@@ -61,6 +61,8 @@ def fast_sgd(parameters):
 def trainer_for(rewards=spread, model=None, data=PROMPTS, **options):
     extras = {key: options.pop(key) for key in ("sampler", "strategy", "optimizer", "callbacks") if key in options}
     config = GRPOConfig(**{"batch_size": 3, "group_size": 4, "max_new_tokens": 5, "max_grad_norm": 0} | options)
+    if not config.max_lag and isinstance(extras.get("sampler", Scripted()), Scripted):
+        config = config.with_defaults(importance_cap=0)  # its log-probabilities are made up
     extras = {"sampler": Scripted(), "optimizer": fast_sgd} | extras
     return GRPOTrainer(model or decoder(), config, tokenizer=tokenizer(), rewards=rewards, train_data=data, **extras)
 

@@ -63,7 +63,8 @@ class GRPOConfig(TrainConfig):
     mask_cut_off: bool = False
     """Learn nothing from episodes that a limit on tokens cut short."""
     importance_cap: float | None = None
-    """Weigh each token by the trainer's probability over the sampler's, up to this cap."""
+    """Weigh each token by the trainer's probability over the sampler's, up to this cap. 0 turns that off.
+    Unset: 2, except with a lag, or with the built-in sampler in fp32."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward function. Unset: all 1."""
     reward_timeout: float | None = None
@@ -96,10 +97,10 @@ class GRPOConfig(TrainConfig):
         if self.max_lag and self.importance_cap is not None:
             raise UsageError("With max_lag the ratio is already taken against the sampler. Unset importance_cap.")
         self._check_evaluation()
-        self.require_at_least(0, "clip_low", "clip_high", "kl_coefficient")
+        self.require_at_least(0, "clip_low", "clip_high", "kl_coefficient", "importance_cap")
         if self.temperature == 0:
             raise UsageError("temperature must be above 0, since a group's samples have to differ.")
-        for name in ("temperature", "importance_cap", "sampler_cache_gib", "reward_timeout", "step_timeout"):
+        for name in ("temperature", "sampler_cache_gib", "reward_timeout", "step_timeout"):
             require_in_range(name, getattr(self, name), above=0)
         for weight in self.reward_weights:
             require_in_range("reward_weights", weight)

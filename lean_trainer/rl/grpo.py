@@ -18,7 +18,7 @@ from lean_trainer.models.source import model_identity
 from lean_trainer.rl.config import GRPOConfig
 from lean_trainer.rl.episode import Advantages, Group, has_advantage, to_rows
 from lean_trainer.rl.lag import QueuedRollout, RolloutQueue, upgraded
-from lean_trainer.rl.losses import Loss, Reference, divisor, total_loss
+from lean_trainer.rl.losses import Loss, Reference, default_importance_cap, divisor, total_loss
 from lean_trainer.rl.monitor import Monitor, evaluation_lines, evaluation_metrics, summarize, training_lines
 from lean_trainer.rl.parts import Curriculum, Parts
 from lean_trainer.rl.rewards import Reward, RewardModel, name_of
@@ -46,6 +46,7 @@ class GRPO(Algorithm):
         self._is_eval_data = is_eval_data  # only the run's own held-out completions are logged
         self._pending: Record = {}  # a rollout that has updates left, as of the last finished step
         self._parts_before_step: Record = {}  # while a step is under way
+        self._corrects = True  # for the sampler's mismatch, by default. A run of an earlier release goes on without.
 
     def bind(self, run: Run) -> None:
         super().bind(run)
@@ -57,6 +58,7 @@ class GRPO(Algorithm):
                 f"{type(sampler).__name__} doesn't list {min(ignored)} in its `extra_settings`, so it might ignore "
                 f"eval_{min(ignored)}."
             )
+        self._default_cap = default_importance_cap(config, sampler, self.learner)
         self._queue = RolloutQueue(run, self.rollouts, self.parts)
         in_fp32, needs_scores = self.learner.dtype == torch.float32, not self.parts.has_own_loss
         self._monitor = Monitor(run.say, in_fp32=in_fp32, lags=config.max_lag > 0, needs_scores=needs_scores)
@@ -75,7 +77,7 @@ class GRPO(Algorithm):
             sampling_seconds = time.perf_counter() - started
             result = self.learner.forward_backward(
                 self.strategy.shard(update["rows"]),
-                partial(total_loss, config, self.parts.loss),
+                partial(total_loss, config, self.parts.loss, default_cap=self._default_cap * self._corrects),
                 normalize=update["divisor"],
                 temperature=config.temperature,
                 entropy=self.parts.has_own_loss,  # it can't be told beforehand whether the loss will ask
@@ -217,13 +219,20 @@ class GRPO(Algorithm):
 
     def state_dict(self) -> Record:
         ahead = self._queue.state()  # first, since it waits for the agent and the rewards
-        others = {"ahead": ahead, "parts": self.parts.state_dict() | self._parts_before_step}
+        others = {"ahead": ahead, "corrects": self._corrects}
+        others |= {"parts": self.parts.state_dict() | self._parts_before_step}
         return self._pending | {name: value for name, value in others.items() if value}
 
     def load_state_dict(self, state: Record) -> None:
         self._pending = upgraded(state, self.config)
         self.parts.load_state_dict(self._pending.pop("parts", {}))
         self._queue.load(self._pending.pop("ahead"))
+        self._corrects = self._pending.pop("corrects", False)
+        if self._default_cap and not self._corrects and self.config.importance_cap is None:
+            self.run.say(
+                "This run began with no correction for the sampler's mismatch, and goes on so. To turn it on, pass "
+                f"--importance-cap {self._default_cap:g} --accept-changes."
+            )
 
     def finish(self) -> None:
         self._monitor.at_end()
