@@ -13,7 +13,7 @@ def tuned(name: str, runner: str, *, extra: bool = True, quick: bool = False, **
 TUNED_SFT = [
     tuned("hf-tuned", "hf_train", extra=False, quick=True, micro=8),
     tuned("hf-compile", "hf_train", extra=False, micro=4, torch_compile=True),
-    tuned("trl-tuned", "trl_sft", extra=False, quick=True, micro=8),
+    tuned("trl-tuned", "trl_sft", extra=False, micro=8),
     *(tuned(f"hf-micro{rows}", "hf_train", micro=rows) for rows in (1, 2, 4)),
     tuned("trl-micro4", "trl_sft", micro=4),
     tuned("hf-padding-free", "hf_train", micro=4, padding_free=True),  # SDPA gets a block-diagonal mask
@@ -37,7 +37,7 @@ def grpo(title: str, load: Load, must: float, aim: float, *, micro: int, steps: 
     ]
     unequal = trl("trl-bf16-weights", dtype="bfloat16", note="no fp32 masters, so it is in no ratio")
     entrants = [
-        Entrant("lean", "ours:grpo", quick=True),
+        Entrant("lean", "ours:grpo", quick=not load.shots),
         Entrant("lean-compile", "ours:grpo", {"compile": True}, extra=True),
     ]
     return Workload(
@@ -64,9 +64,9 @@ GENERATE = [
 
 
 def lora(title: str, speed: float | None, **options: Any) -> Workload:
-    options["rank"] = 16
+    options["rank"], quick = 16, "quantize" in options  # QLoRA runs all of LoRA's code too
     peers = [
-        tuned("trl-tuned", "trl_sft", extra=False, quick=True, micro=4, **options),
+        tuned("trl-tuned", "trl_sft", extra=False, quick=quick, micro=4, **options),
         *(tuned(f"trl-micro{rows}", "trl_sft", micro=rows, **options) for rows in (2, 8)),
     ]
     names = tuple(peer.name for peer in peers)
@@ -75,7 +75,7 @@ def lora(title: str, speed: float | None, **options: Any) -> Workload:
         model="larger",
         load=Load(rows=8),
         steps=(1, 3),
-        entrants=[Entrant("lean", "ours:train", options, quick=True), *peers],
+        entrants=[Entrant("lean", "ours:train", options, quick=quick), *peers],
         targets=[Target("lean", names, speed), Target("lean", names, 1.0, measure="peak_gib")],
     )
 
@@ -127,7 +127,7 @@ CPU_WORKLOADS = {
         ],
         targets=[Target("lean", tuple(peer.name for peer in TUNED_DPO), 1.5, 2.5)],
     ),
-    "grpo": grpo("GRPO", Load(rows=4, group=8, new_tokens=128), 2.2, 4, micro=4, steps=(1, 1)),
+    "grpo": grpo("GRPO", Load(rows=4, group=8, new_tokens=128), 2.5, 4, micro=4, steps=(1, 1)),
     "grpo-8shot": grpo("GRPO, 8-shot", Load(rows=4, group=8, new_tokens=32, shots=8), 5, 8, micro=1, steps=(0, 1)),
     "episodes": Workload(
         title="GRPO on four-turn episodes",
@@ -157,7 +157,7 @@ CPU_WORKLOADS = {
         load=Load(rows=32, length=32, group=8, new_tokens=512, stop_share=0.02),
         steps=(1, 3),
         entrants=[
-            Entrant("lean", "ours:sample", {"max_rows": 32}, malloc=True, quick=True),
+            Entrant("lean", "ours:sample", {"max_rows": 32}, malloc=True),
             Entrant("generate", "peers:generate", {"max_rows": 32}, malloc=True),
         ],
         targets=[Target("lean", ("generate",), None)],
@@ -169,9 +169,9 @@ CPU_WORKLOADS = {
         load=Load(rows=8, length=32),
         steps=(20, 600),
         entrants=[
-            Entrant("lean", "ours:train", quick=True),
+            Entrant("lean", "ours:train"),
             Entrant("hf", "peers:hf_train", malloc=True),
-            Entrant("bare", "peers:bare_loop", malloc=True, quick=True),
+            Entrant("bare", "peers:bare_loop", malloc=True),
         ],
         targets=[Target("lean", ("hf",), 1.3), Target("lean", ("bare",), 1 / 1.1, 1 / 1.03)],
     ),
@@ -193,7 +193,7 @@ CPU_WORKLOADS = {
         load=Load(rows=1, length=8192),
         steps=(1, 1),
         probe=True,
-        entrants=[Entrant(f"cp{n}", "ours:train", {"engine": "cp"}, ranks=n, quick=n < 4) for n in (1, 2, 4)],
+        entrants=[Entrant(f"cp{n}", "ours:train", {"engine": "cp"}, ranks=n, quick=n == 2) for n in (1, 2, 4)],
         targets=[Target(name, ("cp1",), most, measure="step_gib") for name, most in (("cp2", 0.6), ("cp4", 0.35))],
     ),
     "scaling": Workload(
@@ -203,7 +203,7 @@ CPU_WORKLOADS = {
         steps=(2, 5),
         probe=True,
         entrants=[
-            Entrant("base", "ours:train", quick=True),
+            Entrant("base", "ours:train"),
             Entrant("group-base", "ours:grpo", load=Load(rows=2, length=64, group=4, new_tokens=32)),
             *(Entrant(name, "ours:grpo" if to.group else "ours:train", load=to) for name, (_, to) in GROWN.items()),
         ],
@@ -220,7 +220,7 @@ CPU_WORKLOADS = {
         load=Load(rows=4, length=64),
         steps=(0, 1),
         entrants=[
-            Entrant(f"{engine}-{n}", "ours:life_cycle", {"engine": engine}, ranks=n, quick=(engine, n) == ("zero3", 2))
+            Entrant(f"{engine}-{n}", "ours:life_cycle", {"engine": engine}, ranks=n)
             for engine in ("ddp", "fsdp2", "tp", "zero3")
             for n in (1, 2, 4)
         ],
