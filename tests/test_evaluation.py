@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from command import run
 from helpers import (
     Regressor,
     decoder,
@@ -23,7 +24,6 @@ from helpers import (
 )
 from layouts import LAYOUTS
 from ranks import run_ranks
-from resumable import without_curves
 
 from lean_trainer import TrainConfig, Trainer, TrainingError, UsageError
 from lean_trainer.models import add_lora
@@ -112,23 +112,22 @@ def test_dpo_is_scored_against_the_reference_that_it_is_given():
         DPOTrainer(trained, DPOConfig(), reference=start)
 
 
-@without_curves()
 def test_a_run_in_the_folder_is_neither_touched_nor_scored(tmp_path, capsys):
     def files():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
-    def run(**options):
+    def job(**options):
         return supervised(Regressor(), regression_rows(7), output_dir=str(tmp_path), lr=0.1, eval_every=1, **options)
 
-    trainer = run(max_steps=2)
-    trainer.callbacks.append(lambda _, record: record["step"] == 1 and run(eval_only=True).fit())  # while it is locked
+    trainer = job(max_steps=2)
+    trainer.callbacks.append(lambda _, record: record["step"] == 1 and job(eval_only=True).fit())  # while it is locked
     trainer.fit()
     before = files()
-    assert run(eval_only=True).fit()["eval_loss"] == lines_of(tmp_path / "metrics.jsonl")[0]["eval_loss"]
+    assert job(eval_only=True).fit()["eval_loss"] == lines_of(tmp_path / "metrics.jsonl")[0]["eval_loss"]
     assert f"pass --model {tmp_path / 'final'}" in capsys.readouterr().err
     assert files().items() - before.items() == {(new := tmp_path / "evaluations/2/results.json", new.read_bytes())}
     assert before.keys() < files().keys()
-    assert run(max_steps=3).fit()["step"] == 3
+    assert job(max_steps=3).fit()["step"] == 3
 
 
 def test_nothing_to_score_is_an_error():
@@ -158,6 +157,55 @@ def test_the_result_is_the_same_on_any_layout(layout, tmp_path):
         assert results == [pytest.approx(each, abs=1e-5) for each in expected[: len(results)]]
     one, several = (lines_of(tmp_path / f"evaluations/{number}/completions.jsonl") for number in (1, 2))
     assert one == several
+
+
+def save_model(folder):
+    decoder().save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def evaluation_in(folder):
+    newest = max(Path(folder, "evaluations").iterdir())
+    return json.loads((newest / "results.json").read_text())["results"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job", ["sft --lora-rank=2", "dpo --lora-rank=2", "seq2seq", "pretrain_gpt2", "grpo_qwen", "grpo_tools"]
+)
+def test_a_recipe_gives_a_runs_final_model_the_runs_last_result(job, tmp_path):
+    job = [*job.split(), "--batch-size=4", "--eval-rows=6", f"--output-dir={tmp_path}"]
+    base = [f"--model={save_model(tmp_path / 'base')}"] if "--lora-rank=2" in job else []
+    run([*job, *base, "--max-steps=1", "--lr=0.01"])
+    run([*job, "--eval-only", f"--model={tmp_path}/final"])
+    last = {name: value for name, value in lines_of(tmp_path / "metrics.jsonl")[-1].items() if name.startswith("eval_")}
+    results = evaluation_in(tmp_path)
+    assert last and {name: results[name] for name in last} == pytest.approx(last, rel=1e-5, abs=1e-5)
+    assert results["eval_reward_stderr" if "grpo" in job[0] else "eval_loss_stderr"] >= 0
+    if job[0].startswith(("grpo", "seq2seq")):
+        assert len(lines_of(tmp_path / "evaluations/1/completions.jsonl")) == 6
+
+
+@pytest.mark.parametrize(
+    ("job", "row"),
+    [
+        ("sft", {"prompt": "N?", "completion": "N"}),
+        ("dpo --reference-model=model", {"prompt": "N?", "chosen": "N", "rejected": "no"}),
+        ("pretrain_gpt2 --max-length=8", {"text": "Number N."}),
+        ("grpo_qwen --max-new-tokens=2 --instruction=", {"question": "N?", "answer": "N"}),
+    ],
+)
+def test_held_out_rows_alone_are_enough(job, row, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model("model")
+    for name, numbers in (("test", range(5)), ("train", range(5, 9))):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row).replace("N", str(n)) + "\n" for n in numbers))
+    job = [*job.split(), "--eval-only", "--model=model", "--eval-data=test.jsonl"]
+    run([*job, "--output-dir=alone"])
+    run([*job, "--output-dir=both", "--data=train.jsonl"])
+    assert evaluation_in("alone") == evaluation_in("both")
+    assert [path.name for path in Path("alone").iterdir()] == ["evaluations"]
 
 
 # Evaluation's own sampling
@@ -222,7 +270,6 @@ def test_pass_at_k_is_only_for_a_reward_that_can_be_passed(score, options, expec
     assert grpo(lambda level: [score] * len(level), eval_samples=2, **options).evaluate().get("pass_at_2") == expected
 
 
-@without_curves()
 def test_every_evaluation_of_a_run_logs_the_same_samples(tmp_path):
     grpo(eval_samples=4, eval_every=1, max_steps=1, lr=0.1, output_dir=str(tmp_path)).fit()
     lines = [line for line in lines_of(tmp_path / "completions.jsonl") if line["split"] == "eval"]

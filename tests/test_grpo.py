@@ -1,6 +1,7 @@
 """GRPO against TRL's GRPOTrainer, and its rewards, advantages and sampler protocol."""
 
 import asyncio
+import functools
 import itertools
 import json
 import math
@@ -127,6 +128,7 @@ def test_each_loss_has_trls_gradients(loss, tmp_path):
     assert clipped[0] == 0 < clipped[2]
 
 
+@functools.cache
 def every_loss(make_strategy):
     return {loss: ours(loss, make_strategy) for loss in LOSSES}
 

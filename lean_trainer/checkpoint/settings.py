@@ -38,6 +38,8 @@ def as_stored(settings: Mapping[str, Any]) -> Settings:
     plain = {RENAMED.get(name, name): value for name, value in plain.items()}
     if plain.get("tool_schemas") and plain.get("environment_name") == "<lambda>":  # tools were once an environment
         plain["environment_name"] = None
+    if {"beta", "lora_rank"} <= plain.keys() and not plain.get("template_arguments"):
+        plain.pop("template_arguments", None)  # the dpo recipe once stored none. Its rows are compared as tokens.
     # A hash is no secret, even that of a reward named `check_password`.
     return masked_settings(plain) | {name: plain[name] for name in BY_CONTENT if name in plain}
 

@@ -16,6 +16,8 @@ from lean_trainer.models.structure import without_peft
 from lean_trainer.report import Reporter
 from lean_trainer.trainer.algorithm import Record, Run
 
+__all__ = ["standard_error"]
+
 EVALUATIONS, RESULTS = "evaluations", "results.json"
 
 
