@@ -86,16 +86,16 @@ class Started(Exception):
     ("recipe", "words", "conditions"),
     [
         ("sft", "--model model --data chats.jsonl", []),
-        ("sft", "--model model --data chats.jsonl --lora-rank 2", ["with LoRA"]),
+        ("sft", "--model model --data chats.jsonl --lora-rank 2", ["with LoRA on a --model"]),
         ("sft", "--data chats.jsonl", ["without --model"]),
         ("dpo", "--model model --data pairs.jsonl", []),
-        ("dpo", "--model model --data pairs.jsonl --lora-rank 2", ["with LoRA"]),
+        ("dpo", "--model model --data pairs.jsonl --lora-rank 2", ["with LoRA on a --model"]),
         ("dpo", "--data pairs.jsonl", ["without --model"]),
         ("seq2seq", "--data chats.jsonl --columns source=prompt target=completion", ["without --model"]),
         ("pretrain_gpt2", "--model model --data chats.jsonl --columns text=prompt", []),
         ("pretrain_gpt2", "--data chats.jsonl --columns text=prompt", ["without --model"]),
         ("grpo_qwen", "--model model --data questions.jsonl", []),
-        ("grpo_qwen", "--model model --data questions.jsonl --lora-rank 2", ["with LoRA"]),
+        ("grpo_qwen", "--model model --data questions.jsonl --lora-rank 2", ["with LoRA on a --model"]),
         ("grpo_qwen", "--model model --data questions.jsonl --reward reward.py:spread", ["with your own rewards"]),
         ("grpo_qwen", "", ["without --model"]),
         pytest.param("grpo_tools", "", ["without --model", "in the built-in episodes"], marks=pytest.mark.slow),
@@ -126,7 +126,11 @@ def test_help_follows_an_edited_copy(capsys):
     source = Path("sft.py").read_text().replace("2e-5", "7e-5").replace("2e-4", "7e-4")
     Path("sft.py").write_text(source.replace("    FREE =", '    mood: str = "calm"\n    """Mine."""\n    FREE ='))
     entries = help_of("sft.py", "--help", capsys)
-    assert shown_defaults(entries["lr"]) == {"default": "7e-05", "without --model": "0.003", "with LoRA": "0.0007"}
+    assert shown_defaults(entries["lr"]) == {
+        "default": "7e-05",
+        "without --model": "0.003",
+        "with LoRA on a --model": "0.0007",
+    }
     assert "peak learning rate" in entries["lr"] and entries["mood"] == "STR Mine. (default: calm)"
 
 

@@ -126,11 +126,11 @@ def build(owner: Any, values: Mapping[str, Any], flags: Mapping[str, Flag], pref
     keywords = {}
     for field in fields(owner):
         name = prefix + field.name
-        if any(each.startswith(f"{name}.") for each in (flags if field.default is field.default_factory else values)):
+        if any(each.startswith(f"{name}.") for each in flags):
             keywords[field.name] = build(get_type_hints(owner)[field.name], values, flags, f"{name}.")
         elif name in flags and values.get(name, flags[name].default) is MISSING:
             raise UsageError(f"{spelled(name)} is required.")
-        elif name in (flags if prefix else values):
+        elif name in values or (prefix and name in flags):  # an inner field's default is that of the outer field
             keywords[field.name] = values.get(name, flags[name].default)
     return owner(**keywords)
 

@@ -17,9 +17,12 @@ from lean_trainer.cli.layout import Layout
 from lean_trainer.errors import masked_settings
 
 # What --help shows, of the flags that the recipe has, before the recipe's own.
-MAIN = """model data eval_data columns output_dir reward environment agent tool lr batch_size epochs max_steps
-    group_size max_new_tokens kl_coefficient beta max_length lora_rank micro_batch_tokens eval_only dry_run
-    nproc strategy"""
+MAIN = (
+    *("model", "data", "eval_data", "columns", "output_dir", "reward", "environment", "agent", "tool"),
+    *("lr", "batch_size", "epochs", "max_steps", "group_size", "max_new_tokens", "kl_coefficient", "beta"),
+    *("max_length", "lora_rank", "micro_batch_tokens", "eval_only", "dry_run", "nproc", "strategy"),
+)
+# The groups of --help-all. The package's other flags are those of an algorithm's loss.
 GROUPS = {
     "Model": "model revision trust_remote_code chat_template template_arguments lora_* quantize",
     "Data": "data data_weights columns max_length max_prompt_tokens instruction allow_left_out shuffle workers dry_run",
@@ -38,11 +41,13 @@ TEXT_COLUMN = 28
 
 
 def help_text(name: str, recipe: Any, flags: Mapping[str, Flag], *, everything: bool) -> str:
-    groups: dict[str, list[Flag]] = {title: [] for title in (OWN, *GROUPS, LOSS, LAYOUT)}
-    for flag in flags.values():
-        groups[_group(flag)].append(flag)
-    if not everything:
-        groups = {"Main flags": [flags[each] for each in MAIN.split() if each in flags], OWN: groups[OWN]}
+    if everything:
+        groups: dict[str, list[Flag]] = {title: [] for title in (OWN, *GROUPS, LOSS, LAYOUT)}
+        for flag in sorted(flags.values(), key=lambda flag: flag.name not in MAIN):
+            groups[_group(flag)].append(flag)
+    else:
+        own = [flag for flag in flags.values() if _group(flag) == OWN]
+        groups = {"Main flags": [flags[each] for each in MAIN if each in flags], OWN: own}
     presets = getattr(recipe, "PRESETS", {})
     parts = [f"usage: lean-train {name} [flags]", textwrap.fill(inspect.getdoc(recipe) or "", _width())]
     for title, members in groups.items():
@@ -57,7 +62,7 @@ def _group(flag: Flag) -> str:
         return LAYOUT
     first = [each for each in flag.owner.__mro__ if flag.name.rpartition(".")[2] in inspect.get_annotations(each)][-1]
     matches = (title for title, names in GROUPS.items() if any(fnmatchcase(flag.name, n) for n in names.split()))
-    is_shipped = first.__module__.startswith("lean_trainer.") or flag.name in (*MAIN.split(), "lora_dropout")
+    is_shipped = first.__module__.startswith("lean_trainer.") or flag.name in (*MAIN, "lora_dropout", "reference_model")
     return next(matches, LOSS) if is_shipped else OWN
 
 

@@ -11,7 +11,7 @@ from lean_trainer.recipes.flags import DecoderFlags
 from lean_trainer.rl import DPOConfig, DPOTrainer
 
 # Defaults that take the place of Config's. `main` applies them, and --help shows them.
-PRESETS: dict = {"without --model": {"lr": 2e-3, "eval_every": 25}, "with LoRA": {"lr": 1e-5}}
+PRESETS: dict = {"without --model": {"lr": 2e-3, "eval_every": 25}, "with LoRA on a --model": {"lr": 1e-5}}
 
 
 @dataclass(kw_only=True)
@@ -45,7 +45,7 @@ def main(config: Config, strategy: Strategy) -> None:
 
     model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
     if config.model and is_peft(model):
-        config = config.with_defaults(**PRESETS["with LoRA"])
+        config = config.with_defaults(**PRESETS["with LoRA on a --model"])
 
     reference = None
     if config.reference_model is not None:

@@ -30,7 +30,8 @@ class RecipeFlags(TrainConfig):
     eval_data: str | tuple[str, ...] | None = None
     """Held-out rows. Unset: some rows of the data are held out."""
     eval_rows: int | None = None
-    """The most held-out rows. 0: no evaluation. Unset: all of --eval-data, or else 64 of --data (a tenth at most)."""
+    """The most held-out rows. 0: no evaluation. Unset: all of --eval-data, or of a built-in GRPO task's own, or else
+    64 of the data (a tenth at most)."""
     columns: tuple[str, ...] = ()
     """Other column names, ours on the left, as in: prompt=query answer=meta.result."""
     allow_left_out: bool = False

@@ -15,7 +15,7 @@ REAL_JOB = "lean-train grpo_qwen --model Qwen/Qwen2.5-0.5B-Instruct --data opena
 PRESETS: dict = {
     "without --model": {"lr": 1e-3, "batch_size": 32, "max_new_tokens": 4, "reward_weights": (), "max_steps": 300},
     "with your own rewards": {"instruction": "", "reward_weights": ()},
-    "with LoRA": {"lr": 2e-5},
+    "with LoRA on a --model": {"lr": 2e-5},
 }
 
 
@@ -53,7 +53,7 @@ def main(config: Config, strategy: Strategy) -> None:
 
     model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
     if config.model and is_peft(model):
-        config = config.with_defaults(**PRESETS["with LoRA"])
+        config = config.with_defaults(**PRESETS["with LoRA on a --model"])
 
     # Each step samples group_size replies to each prompt, scores them, and moves toward the better ones of each group.
     trainer = GRPOTrainer(

@@ -24,7 +24,7 @@ PRESETS: dict = {
     # The starting model draws every digit equally often, so KL keeps it exploring.
     "in the built-in episodes": {"max_turns": 2, "kl_coefficient": 0.05},
     "with your own rewards": {"instruction": "", "reward_weights": ()},
-    "with LoRA": {"lr": 2e-5},
+    "with LoRA on a --model": {"lr": 2e-5},
 }
 
 
@@ -62,7 +62,7 @@ def main(config: Config, strategy: Strategy) -> None:
 
     model = helpers.load_decoder(config, strategy, built_in=partial(warmed_up_model, tokenizer))
     if config.model and is_peft(model):
-        config = config.with_defaults(**PRESETS["with LoRA"])
+        config = config.with_defaults(**PRESETS["with LoRA on a --model"])
 
     # In an episode the model replies, its calls are run, and it reads their results, until a reply has no call.
     trainer = GRPOTrainer(

@@ -26,6 +26,7 @@ class Config(RecipeFlags):
     model: str | None = None
     """A Hub id or a folder, such as openai-community/gpt2, for its config and tokenizer only. Unset: a toy GPT-2."""
     lr: float = 6e-4
+    """The peak learning rate."""
     eval_every: int | None = 100
     max_length: int = 1024
     """Tokens in a block, or the model's positions if those are fewer."""

@@ -22,6 +22,7 @@ PRESETS: dict = {"without --model": {"lr": 3e-3, "eval_every": 50}}
 @dataclass(kw_only=True)
 class Config(RecipeFlags):
     lr: float = 1e-4
+    """The peak learning rate."""
     eval_every: int | None = 100
     max_length: int | None = None
     """Cut sources and targets to this many tokens. Unset: nothing is cut, and a row too long is left out."""

@@ -10,12 +10,13 @@ from lean_trainer.recipes import helpers
 from lean_trainer.recipes.flags import DecoderFlags
 
 # Defaults that take the place of Config's. `main` applies them, and --help shows them.
-PRESETS: dict = {"without --model": {"lr": 3e-3, "eval_every": 50}, "with LoRA": {"lr": 2e-4}}
+PRESETS: dict = {"without --model": {"lr": 3e-3, "eval_every": 50}, "with LoRA on a --model": {"lr": 2e-4}}
 
 
 @dataclass(kw_only=True)
 class Config(DecoderFlags):
     lr: float = 2e-5
+    """The peak learning rate."""
     eval_every: int | None = 100
     max_length: int | None = None
     """Cut rows to this many tokens. Unset: nothing is cut, and a row too long for the model is left out."""
@@ -47,7 +48,7 @@ def main(config: Config, strategy: Strategy) -> None:
 
     model = helpers.load_decoder(config, strategy, built_in=partial(builtin.small_qwen3, tokenizer))
     if config.model and is_peft(model):
-        config = config.with_defaults(**PRESETS["with LoRA"])
+        config = config.with_defaults(**PRESETS["with LoRA on a --model"])
 
     trainer = Trainer(model, config, tokenizer=tokenizer, train_data=train, eval_data=held_out, strategy=strategy)
     trainer.fit()
