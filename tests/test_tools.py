@@ -137,7 +137,7 @@ def test_the_calculator_takes_only_small_arithmetic(text):
 def test_the_recipe_learns_to_use_the_calculator(tmp_path):
     from benchmarks.learning import right_without_the_tool
 
-    run(["grpo_tools", "--max-steps=150", f"--output-dir={tmp_path}"])
+    run(["grpo_tools", f"--output-dir={tmp_path}"])
     records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     first, *_, last = (record for record in records if "eval_reward" in record)
     assert last["eval_reward"] > first["eval_reward"] + 0.4
