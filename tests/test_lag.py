@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+from functools import cache
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from lean_trainer.rl import LocalSampler
 from lean_trainer.runtime import signals
 
 NAME = "model.norm.weight"
+SMALL = {"group_size": 2, "max_new_tokens": 2}
 
 
 class Watched(LocalSampler):
@@ -49,7 +51,7 @@ class Watched(LocalSampler):
 def test_rollout_n_has_the_weights_after_rollout_n_less_lag_less_one(lag, updates):
     after = [weights(decoder())[NAME]]
     options = {"max_lag": lag, "updates_per_rollout": updates, "epochs": 3, "eval_data": ROWS, "eval_every": 2}
-    trainer = trainer_for(rewards=spread, sampler=Watched(), **options)
+    trainer = trainer_for(rewards=spread, sampler=Watched(), **SMALL, **options)
     trainer.callbacks.append(lambda _, record: record["step"] and after.append(weights(trainer.model)[NAME]))
     records = records_of(trainer)[1:]
     assert len(trainer.sampler.rollouts) == 6 and len(records) == 6 * updates
@@ -103,9 +105,12 @@ def test_sampling_and_rewards_overlap_with_the_update():
 
 def lagged(layout="single", folder=None, steps=5, **options):
     options |= {"max_lag": 2, "max_steps": steps, "output_dir": folder and str(folder), "kl_coefficient": 0.1}
-    trainer = trainer_for(**{"rewards": spread} | options, strategy=LAYOUTS[layout][1]())
+    trainer = trainer_for(**{"rewards": spread} | SMALL | options, strategy=LAYOUTS[layout][1]())
     trainer.fit()
     return dict(trainer.learner.named_weights())
+
+
+unbroken = cache(lagged)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def lagged(layout="single", folder=None, steps=5, **options):
 )
 def test_the_result_is_the_same_under_each_strategy_and_after_a_resume(layout, tmp_path):
     run_ranks(LAYOUTS[layout][0], lagged, layout, tmp_path, 2)
-    assert_close(lagged(folder=tmp_path), lagged(), 1e-4)
+    assert_close(lagged(folder=tmp_path), unbroken(), 1e-4)
 
 
 def test_timing_decides_nothing():
@@ -137,7 +142,7 @@ def test_timing_decides_nothing():
 @pytest.mark.parametrize("options", [{}, {"environment": Guess, "updates_per_rollout": 2, "max_turns": 3}])
 def test_a_resumed_run_equals_the_unbroken_one(options, tmp_path, capsys):
     lagged(folder=tmp_path, steps=3, **options)
-    assert_close(lagged(folder=tmp_path, **options), lagged(**options), 0)
+    assert_close(lagged(folder=tmp_path, **options), unbroken(**options), 0)
     assert "sampled again" not in capsys.readouterr().err
 
 
@@ -148,7 +153,7 @@ def test_a_signal_waits_for_the_rollouts_in_flight(tmp_path):
 
     with pytest.raises(Interrupted):
         lagged(folder=tmp_path, sampler=Watched(lambda: time.sleep(0.1)), callbacks=[signal_at_step_2])
-    assert_close(lagged(folder=tmp_path), lagged(), 0)
+    assert_close(lagged(folder=tmp_path), unbroken(), 0)
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

@@ -60,7 +60,7 @@ def own_loss(logprobs, tokens):
 def step_with_own_parts(layout, normalization):
     seen = []
     options = {"advantages": lambda group: (seen.append(group), rising(group))[1], "loss": own_loss}
-    options |= {"agent": plan_then_answer, "normalization": normalization, "max_steps": 1}
+    options |= {"agent": plan_then_answer, "normalization": normalization, "max_steps": 1, "max_new_tokens": 3}
     trainer = trainer_for(decoder(**ENDS_OFTEN), strategy=LAYOUTS[layout][1](), **options)
     trainer.fit()
     return seen, dict(trainer.learner.named_weights())
@@ -183,7 +183,8 @@ def with_curriculum(layout, folder, steps, options, fail_at=None):
         return -(logprobs - tokens["old_logprobs"]).exp() * tokens["advantage"] / (1 + tokens["secret"])
 
     parts = {"curriculum": Recent(), "advantages": RunningBaseline(), "loss": loss, "strategy": LAYOUTS[layout][1]()}
-    trainer = trainer_for(rewards=spread, max_steps=steps, output_dir=folder and str(folder), **parts | options)
+    settings = {"max_steps": steps, "output_dir": folder and str(folder), "max_new_tokens": 2}
+    trainer = trainer_for(rewards=spread, **settings | parts | options)
     trainer.fit()
     return dict(trainer.learner.named_weights()), parts["curriculum"].scores
 
@@ -316,7 +317,7 @@ def test_agents_may_wait_for_each_other(lag, monkeypatch):
         async with pool:
             return await plan_then_answer(policy, row)
 
-    record = trainer_for(agent=agent, max_lag=lag, max_steps=1, train_data=ROWS[:3]).fit()
+    record = trainer_for(agent=agent, max_lag=lag, max_steps=1, max_new_tokens=2, train_data=ROWS[:3]).fit()
     assert (record["lost_episodes"], record["turns"]) == (0, 4)
 
 

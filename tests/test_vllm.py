@@ -254,7 +254,7 @@ PASSING_FAULTS = [429, "html", 503, "cut", 500, "delayed", 502, "dropped", 408, 
 def test_a_server_that_fails_one_request_in_five_changes_nothing_and_samples_nothing_twice(start):
     def run():
         server.answered.clear()
-        trainer = trainer_for(llama(), rewards=spread, sampler=VLLMSampler(server.url), max_steps=4, group_size=2)
+        trainer = trainer_for(llama(), rewards=spread, sampler=VLLMSampler(server.url), max_steps=4, max_new_tokens=2)
         trainer.fit()
         return weights(trainer.model), sorted((each["seed"], each["prompt"]) for each in server.answered)
 
@@ -371,7 +371,7 @@ def test_a_server_that_stays_down_ends_the_run_with_its_last_step_saved(lag, sta
 
     def run(**options):
         sampler = VLLMSampler(server.url, retry_seconds=0.2)
-        options |= {"max_steps": 5, "max_lag": lag, "output_dir": str(tmp_path / "run"), "group_size": 2}
+        options |= {"max_steps": 5, "max_lag": lag, "output_dir": str(tmp_path / "run"), "max_new_tokens": 2}
         return trainer_for(llama(), rewards=spread, sampler=sampler, **options).fit()
 
     with pytest.raises(TrainingError, match="unavailable"):
