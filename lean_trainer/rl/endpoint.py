@@ -154,9 +154,8 @@ class Api:
             raise Refusal(f"The body is over {MAX_BODY_MIB} MiB.", status=413, code="request_too_large") from None
         except (ValueError, RecursionError) as error:
             raise Refusal(f"The request can't be read: {error}") from None
-        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients send this
         try:
-            call = await self._sample_once(call, submit, hashlib.sha256(raw).digest(), is_retry)
+            call = await self._sample_once(call, submit, request, hashlib.sha256(raw).digest())
         except Exception as error:
             is_too_long = isinstance(error, LimitReached) or isinstance(error.__context__, PromptTooLong)
             raise Refusal(str(error), code="context_length_exceeded" if is_too_long else None) from None
@@ -166,8 +165,9 @@ class Api:
         events = [*map(json.dumps, _chunks(completion, with_usage=bool(wants_usage))), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
-    async def _sample_once(self, call: Call, submit: Submit, digest: bytes, is_retry: bool) -> Call:
+    async def _sample_once(self, call: Call, submit: Submit, request: web.Request, digest: bytes) -> Call:
         """The answered call. Equal requests are separate calls, unless the first was dropped or the client says so."""
+        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients send this
         earlier = self._received.setdefault(submit, [])
         equal = [each for each in reversed(earlier) if each.digest == digest and not each.is_awaited]
         repeated = [each for each in equal if each.was_dropped] or (equal if is_retry else [])
@@ -179,7 +179,8 @@ class Api:
         try:
             await asyncio.wrap_future(received.call.result)  # aiohttp cancels this if the client hangs up
         finally:
-            received.is_awaited, received.was_dropped = False, not received.call.result.done()
+            received.is_awaited = False
+            received.was_dropped = request.transport is None or request.transport.is_closing()
         return received.call
 
     def _call_of(self, body: Json) -> Call:
@@ -247,13 +248,15 @@ def _message(given: Json) -> Message:
         if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
             raise Refusal("A message may hold only text: no image, audio or file.", param="messages")
         content = "".join(part["text"] for part in parts)
-    message = {"role": role, "content": content}
-    message |= {name: given[name] for name in ("name", "tool_call_id", "reasoning_content") if name in given}
+    message = {"role": role, "content": content} | _only(given, "name", "reasoning_content", "tool_call_id")
     for call in _items(given.get("tool_calls", []), "tool_calls"):
-        called = _fields(call.get("function"), "A tool call's function")
-        function = {"name": called.get("name"), "arguments": called.get("arguments") or {}}
-        message.setdefault("tool_calls", []).append({"id": call.get("id"), "type": "function", "function": function})
-    return with_arguments(message, as_json=False)
+        function = _only(_fields(call.get("function"), "A tool call's function"), "name", "arguments")
+        message.setdefault("tool_calls", []).append(_only(call, "id", "type") | {"function": function})
+    return message
+
+
+def _only(fields: Json, *names: str) -> Json:
+    return {name: fields[name] for name in names if name in fields}
 
 
 def _completion(call: Call, body: Json) -> Json:
