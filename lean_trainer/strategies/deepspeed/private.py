@@ -21,7 +21,7 @@ def need_no_compiler() -> None:
     """On a CPU, DeepSpeed would build its shared-memory collectives. gloo serves as well."""
     import deepspeed.ops
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {}  # reading it would run a compiler, to probe every op
 
 
 def lend_groups(data_parallel_group: Any, model_parallel_group: Any) -> None:
