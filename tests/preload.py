@@ -17,7 +17,7 @@ import transformers  # noqa: E402
 import lean_trainer  # noqa: E402
 
 LIBRARIES = ["datasets", "hypothesis", "matplotlib.figure", "peft", "pytest", "safetensors.torch"]
-LIBRARIES += ["torch._inductor.compile_fx", "torch.distributed.launcher"]
+LIBRARIES += ["torch._inductor.compile_fx", "torch.distributed.launcher", "typeguard"]
 OURS = [each.name for each in pkgutil.walk_packages(lean_trainer.__path__, "lean_trainer.")]
 for name in LIBRARIES + [name for name in OURS if not name.endswith(("__main__", "math_worker"))]:
     importlib.import_module(name)

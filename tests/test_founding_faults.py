@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -77,18 +78,27 @@ def sample_around_steps(layout, from_file):
     return rewards, dict(trainer.learner.named_weights())
 
 
+@cache
+def in_one_process(from_file):
+    return sample_around_steps("single", from_file)
+
+
+# By the reference, by the cases with a file, or by a larger layout of the same kind.
+COVERED = {"single", "zero0", "zero1", "zero2", "zero3", "ddp2", "zero2-tp2"}
+
+
 @pytest.mark.parametrize(
     ("layout", "from_file"),
     [
         ("zero3", True),
+        ("zero2", False),
         *(pytest.param(f"zero{stage}", True, marks=pytest.mark.slow) for stage in range(3)),
-        *(pytest.param(name, False, marks=() if name == "zero2" else pytest.mark.slow) for name in LAYOUTS),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in LAYOUTS if name not in COVERED),
     ],
 )
 def test_f1_sampling_works_before_the_first_step_and_between_steps(layout, from_file):
-    expected = sample_around_steps("single", from_file)
     for result in run_ranks(LAYOUTS[layout][0], sample_around_steps, layout, from_file):
-        assert_close(result, expected)
+        assert_close(result, in_one_process(from_file))
 
 
 # F2: ZeRO-2 with AutoTP crashed when saving Qwen2.5, whose q, k and v have biases.

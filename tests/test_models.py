@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -192,7 +193,8 @@ def train_mixtral(layout, options):
         *(slow(layout, {"micro_batch_size": 1}) for layout in ("ddp2", "fsdp2", "zero3")),
     ],
 )
-def test_the_router_loss_is_the_models_own_on_each_micro_batch(layout, options):
+def test_the_router_loss_is_the_models_own_on_each_micro_batch(layout, options, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # the same graphs, with no C++
     plain, loss = mixtral(), row_by_row if "micro_batch_size" in options else own_loss
     expected, _ = plain_train(plain, batches_of(ROWS, 3), sgd, 0.5, loss)
     for actual in on_ranks(layout, train_mixtral, options):

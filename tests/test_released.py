@@ -64,13 +64,13 @@ class Counting:
         ]
 
 
-def small_grpo(folder):
+def small_grpo(folder, **more):
     def spread(completion_ids):
         return [sum(ids) % 7 for ids in completion_ids]
 
     shape = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
     options = {"batch_size": 2, "group_size": 3, "updates_per_rollout": 2, "kl_coefficient": 0.1, "max_new_tokens": 3}
-    config = GRPOConfig(output_dir=str(folder), optim="sgd", lr=0.5, shuffle=False, **options)
+    config = GRPOConfig(output_dir=str(folder), optim="sgd", lr=0.5, shuffle=False, **options, **more)
     model = decoder("qwen2", **shape)
     rows = [{"prompt": text} for text in ("One?", "Two?", "Six?", "A?")]
     return GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=spread, train_data=rows, sampler=Counting())
@@ -79,5 +79,6 @@ def small_grpo(folder):
 def test_a_grpo_checkpoint_in_the_middle_of_a_rollout_goes_on(tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / "format-1-grpo", tmp_path / "run")
     resumed = fit(small_grpo(folder))
-    assert "Resuming from step 1" in capsys.readouterr().err
-    assert_close(resumed, fit(small_grpo(tmp_path / "unbroken")))
+    screen = capsys.readouterr().err
+    assert "Resuming from step 1" in screen and "no correction for the sampler's mismatch, and goes on so" in screen
+    assert_close(resumed, fit(small_grpo(tmp_path / "unbroken", importance_cap=0)))
