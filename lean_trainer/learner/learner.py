@@ -46,7 +46,9 @@ class _Pending:
 
 
 class Learner:
-    """Every rank makes the same calls, each with its own share of the rows, which may be empty.
+    """A model, its optimizer and a strategy, for a training loop of your own.
+
+    Every rank makes the same calls, each with its own share of the rows, which may be empty.
 
     `optimizer` gets (name, parameter) pairs once the model is placed, and returns one optimizer or several.
     Without it the learner only scores.

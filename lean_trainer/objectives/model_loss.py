@@ -24,7 +24,9 @@ TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "labels", "dec
 
 
 class ModelLoss(Objective):
-    """`collate(rows)` makes a batch: a dict of the model's keyword arguments, or a tuple of its positional ones.
+    """The objective for a model that computes its own loss, such as an encoder or a plain module.
+
+    `collate(rows)` makes a batch: a dict of the model's keyword arguments, or a tuple of its positional ones.
 
     The model returns a mean loss: alone, as `loss` in a dict, or first in a tuple. `weight(batch)` is that mean's
     denominator. It is known for transformers' heads, and is the row count for a plain module.

@@ -133,6 +133,7 @@ class Tokens(Mapping[str, Tensor]):
     """The columns of a micro-batch's rows, each as one value per target token.
 
     A row's scalar is spread over its targets, and a sequence must have one value per target.
+    Each target also has a `row_index` and a `row_length`, and an `entropy` if the call asked for it.
     """
 
     def __init__(

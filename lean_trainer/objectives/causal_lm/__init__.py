@@ -44,7 +44,9 @@ logger = logging.getLogger("lean_trainer")
 
 
 class CausalLM(Objective):
-    """Rows have `input_ids`, and `labels` that line up with them (-100: no target; absent: every token).
+    """The objective for a decoder, and its default: next-token log-probabilities, on packed rows.
+
+    Rows have `input_ids`, and `labels` that line up with them (-100: no target; absent: every token).
 
     Masks such as `completion_mask` take targets away, and `position_ids` that restart keep documents apart.
     `collate`, if given, runs first, and its padding is stripped.
