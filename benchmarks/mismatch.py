@@ -26,7 +26,7 @@ RULES: dict[str, Rule] = {
     "drop-outside-0.5-5": lambda p, q, sign, row: p / q * ((p / q >= 0.5) & (p / q <= 5)),  # TRL's AsyncGRPO
     "drop-moved-0.3": lambda p, q, sign, row: p / q * ((p - q).abs() <= 0.3),  # prime-rl's
     "drop-gained-0.2": lambda p, q, sign, row: p / q * (sign * (p - q) <= 0.2),  # SkyRL's
-    "clip-0.2": lambda p, q, sign, row: p / q * (sign * (p / q - 1) <= 0.2),  # PPO against the sampler, as with a lag
+    "clip-0.2": lambda p, q, sign, row: p / q * (sign * (p / q - 1) <= 0.2),  # PPO's clip, against the sampler
     "sequence-3": lambda p, q, sign, row: torch.where(row <= 3, row, 0),  # TRL's GRPO
 }
 VOCABULARY, SAMPLES, BATCH = 12, 16384, 512

@@ -63,8 +63,8 @@ def test_rollout_n_has_the_weights_after_rollout_n_less_lag_less_one(lag, update
     assert all(record["trainer_wait_seconds"] >= 0 <= record["sampler_wait_seconds"] for record in records)
 
 
-def test_the_ratio_is_taken_against_the_samplers_logprobs():
-    trainer, model = trainer_for(rewards=spread, sampler=Watched(), max_lag=1, epochs=2), decoder()
+def test_with_no_weights_the_ratio_is_taken_against_the_samplers_logprobs():
+    trainer, model = trainer_for(rewards=spread, sampler=Watched(), max_lag=1, epochs=2, importance_cap=0), decoder()
     assert records_of(trainer)[-1]["clipped_share"] > 0
     optimizer = plain_sgd(model.parameters())
     for _, prompts, groups in trainer.sampler.rollouts:
@@ -105,6 +105,7 @@ def test_sampling_and_rewards_overlap_with_the_update():
 
 def lagged(layout="single", folder=None, steps=5, **options):
     options |= {"max_lag": 2, "max_steps": steps, "output_dir": folder and str(folder), "kl_coefficient": 0.1}
+    options["importance_cap"] = 0  # one rule, whichever sampler a part of the run has
     trainer = trainer_for(**{"rewards": spread} | SMALL | options, strategy=LAYOUTS[layout][1]())
     trainer.fit()
     return dict(trainer.learner.named_weights())

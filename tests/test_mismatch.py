@@ -65,6 +65,11 @@ def test_each_tokens_gradient_has_its_own_weight_and_no_pass_is_added(loss):
     assert_close(weights(own.model), plain(per_episode=loss == "gspo"))
 
 
+@pytest.mark.parametrize("updates", [1, 2])
+def test_with_a_lag_the_mismatch_is_corrected_once(updates):
+    assert_close(trained(max_lag=1, updates_per_rollout=updates, max_steps=updates), plain(updates=updates))
+
+
 def two_updates(layout):
     return trained(layout, updates_per_rollout=2, max_steps=2, kl_coefficient=0.5, micro_batch_size=3)
 
@@ -89,5 +94,6 @@ def test_the_built_in_sampler_is_corrected_only_in_16_bits(dtype, precision, cap
 
 
 def test_a_resumed_run_goes_on_correcting(tmp_path):
-    trained(output_dir=str(tmp_path))
-    assert_close(trained(output_dir=str(tmp_path), max_steps=2), trained(max_steps=2), 0)
+    options = {"max_lag": 1, "updates_per_rollout": 2}
+    trained(output_dir=str(tmp_path), **options)
+    assert_close(trained(output_dir=str(tmp_path), max_steps=3, **options), trained(max_steps=3, **options), 0)

@@ -64,7 +64,7 @@ class GRPOConfig(TrainConfig):
     """Learn nothing from episodes that a limit on tokens cut short."""
     importance_cap: float | None = None
     """Weigh each token by the trainer's probability over the sampler's, up to this cap. 0 turns that off.
-    Unset: 2, except with a lag, or with the built-in sampler in fp32."""
+    Unset: 2, or 0 with the built-in sampler in fp32. With 0, a lag's ratio is clipped against the sampler."""
     reward_weights: tuple[float, ...] = ()
     """One for each reward function. Unset: all 1."""
     reward_timeout: float | None = None
@@ -94,8 +94,6 @@ class GRPOConfig(TrainConfig):
         if isinstance(self.stop_strings, str) or not all(isinstance(each, str) and each for each in self.stop_strings):
             raise UsageError(f"stop_strings must be a list of strings, none of them empty, not {self.stop_strings!r}.")
         self.stop_strings = tuple(self.stop_strings)
-        if self.max_lag and self.importance_cap is not None:
-            raise UsageError("With max_lag the ratio is already taken against the sampler. Unset importance_cap.")
         self._check_evaluation()
         self.require_at_least(0, "clip_low", "clip_high", "kl_coefficient", "importance_cap")
         if self.temperature == 0:

@@ -58,7 +58,7 @@ class GRPO(Algorithm):
                 f"{type(sampler).__name__} doesn't list {min(ignored)} in its `extra_settings`, so it might ignore "
                 f"eval_{min(ignored)}."
             )
-        self._default_cap = default_importance_cap(config, sampler, self.learner)
+        self._default_cap = default_importance_cap(sampler, self.learner)
         self._queue = RolloutQueue(run, self.rollouts, self.parts)
         in_fp32, needs_scores = self.learner.dtype == torch.float32, not self.parts.has_own_loss
         self._monitor = Monitor(run.say, in_fp32=in_fp32, lags=config.max_lag > 0, needs_scores=needs_scores)
@@ -77,7 +77,7 @@ class GRPO(Algorithm):
             sampling_seconds = time.perf_counter() - started
             result = self.learner.forward_backward(
                 self.strategy.shard(update["rows"]),
-                partial(total_loss, config, self.parts.loss, default_cap=self._default_cap * self._corrects),
+                partial(total_loss, config, self.parts.loss, cap=self._importance_cap),
                 normalize=update["divisor"],
                 temperature=config.temperature,
                 entropy=self.parts.has_own_loss,  # it can't be told beforehand whether the loss will ask
@@ -118,7 +118,8 @@ class GRPO(Algorithm):
             # Rows with no advantage have no gradient. If all are such, the optimizer still steps, on the shortest.
             shortest = sorted(rows, key=lambda row: len(row["input_ids"]))[:1]
             rows = [row for row in rows if np.any(row["advantage"])] or shortest
-        if not config.max_lag:  # With a lag only the sampler had the old weights. Here the trainer has, and is exact.
+        # A lag's ratio is against the sampler, unless the weights correct for it: that would correct twice.
+        if self._importance_cap or not config.max_lag:
             for row in rows:
                 del row["old_logprobs"]
             if config.updates_per_rollout > 1:
@@ -134,6 +135,11 @@ class GRPO(Algorithm):
             "divisor": divisor(config, len(episodes), targets),
             "weights_step": rollout.weights_step,
         }
+
+    @property
+    def _importance_cap(self) -> float:
+        cap = self.config.importance_cap
+        return self._default_cap * self._corrects if cap is None else cap
 
     def _add_logprobs(self, rows: list[Record], column: str, learner: Learner) -> None:
         own = learner.logprobs(self.strategy.shard(rows), temperature=self.config.temperature)

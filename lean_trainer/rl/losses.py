@@ -45,11 +45,13 @@ def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float
     return (logprobs - sampler_logprobs).detach().exp().clamp(max=cap)
 
 
-def default_importance_cap(config: GRPOConfig, sampler: Sampler, learner: Learner) -> float:
-    """0 where there is nothing to correct: the built-in sampler in fp32 has the trainer's probabilities, on a 4-bit
-    base too, and with a lag the loss's own ratio is taken against the sampler."""
+def default_importance_cap(sampler: Sampler, learner: Learner) -> float:
+    """0 for the built-in sampler in fp32, which gives its weights' own probabilities, on a 4-bit base too.
+
+    Any other gets weights, with a lag too. To clip the ratio against it would pull the policy toward its errors.
+    """
     is_exact = type(sampler) is LocalSampler and sampler.dtype == learner.dtype == torch.float32
-    return 0.0 if is_exact or config.max_lag else DEFAULT_IMPORTANCE_CAP
+    return 0.0 if is_exact else DEFAULT_IMPORTANCE_CAP
 
 
 def row_mean(values: Tensor, tokens: Tokens) -> Tensor:
@@ -91,12 +93,11 @@ def built_in_loss(config: GRPOConfig) -> Loss:
 
 
 def total_loss(
-    config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens, *, default_cap: float = 0.0
+    config: GRPOConfig, loss: Loss, logprobs: Tensor, tokens: Tokens, *, cap: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """`loss`, with the mismatch weight and the KL term that the config asks for. Divide its sum by `divisor`."""
+    """`loss`, with mismatch weights up to `cap` (0: none) and any KL term. Divide its sum by `divisor`."""
     if "old_logprobs" not in tokens:  # the weights that sampled are those being trained, so no pass was spent on them
         tokens = tokens.with_column("old_logprobs", logprobs.detach())
-    cap = default_cap if config.importance_cap is None else config.importance_cap
     if cap and "sampler_logprobs" in tokens:
         # The weight goes on the token's gradient. On its loss, GSPO's shared ratio would average it over the row.
         weights = importance_weights(tokens["old_logprobs"], tokens["sampler_logprobs"], cap=cap)
