@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import termios
-from contextlib import chdir, nullcontext, redirect_stderr
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,6 @@ from helpers import (
     tokenizer,
 )
 from ranks import run_ranks
-from resumable import without_curves
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -34,10 +33,8 @@ def records(folder, name="metrics.jsonl"):
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch, request):
+def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with nullcontext() if "fills_its_folder" in request.node.name else without_curves():
-        yield
 
 
 @pytest.fixture
@@ -79,7 +76,7 @@ def test_listing_copying_and_showing_import_no_torch():
 def test_a_real_model_is_not_called_a_toy_and_a_built_in_task_is(real_job, capsys):
     main([*real_job(), "--dry-run"])
     assert "toy" not in capsys.readouterr().err
-    main(["sft", "--model=model", "--dry-run"])
+    main(["pretrain_gpt2", "--model=model", "--max-length=8", "--dry-run"])
     assert "No --data: this run uses a built-in toy task." in capsys.readouterr().err
 
 
@@ -171,7 +168,7 @@ def test_bad_input_ends_with_a_short_message(flags, message, real_job):
 
 
 def main_in(folder, arguments):
-    with chdir(folder), without_curves():
+    with chdir(folder):
         main(arguments)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forked import run_python
 from ranks import run_ranks
 
 from lean_trainer import SingleDevice, TrainingError, UsageError
@@ -190,10 +191,17 @@ def test_a_datasets_traceback_is_shown(monkeypatch, capsys):
 
 
 def screen_of_two_ranks(*arguments):
-    command = [sys.executable, "-m", "lean_trainer.cli", *arguments, "--nproc=2", "--strategy=ddp"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    result = run_python(["-m", "lean_trainer.cli", *arguments, "--nproc=2", "--strategy=ddp"])
     assert result.returncode == 1, result.stderr
     return result.stderr
+
+
+@pytest.mark.slow
+def test_under_nproc_a_wrong_flag_is_one_line():
+    Path("ranks.yaml").write_text("nproc: 2\nstrategy: ddp\nmax_step: 1\n")
+    result = run_python(["-m", "lean_trainer.cli", "idle.py", "--config=ranks.yaml"])
+    message = "error: This recipe has no setting max_step in ranks.yaml. Did you mean max_steps?\n"
+    assert (result.returncode, result.stderr) == (1, message)
 
 
 @pytest.mark.slow
@@ -218,36 +226,35 @@ def test_under_nproc_a_cause_that_is_reported_late_is_still_the_one_shown():
     assert screen.count("Traceback") == screen.count("ZeroDivisionError") == screen.count("Rank 1 failed") == 1, screen
 
 
-def status_of_one_rank(*lines):
-    """Runs these lines as a recipe's `main`, with a restart allowed."""
+def one_rank(*lines):
+    """The arguments that run these lines as a recipe's `main`, with a restart allowed."""
     head = "import os, signal, threading, time, torch\nfrom lean_trainer import Trainer, TrainConfig as Config\n"
     Path("mine.py").write_text(head + "\n    ".join(["def main(config, strategy):", *lines]))
-    launcher = "import sys\nfrom lean_trainer.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
-    command = [sys.executable, "-c", launcher, "mine.py", "--device=cpu", "--nproc=1", "--max-restarts=1"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert "Restart" not in result.stderr
-    assert result.stdout == "False\n", "the launcher imported torch"
-    return result.returncode
+    return ["mine.py", "--device=cpu", "--nproc=1", "--max-restarts=1"]
 
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_to_a_rank_is_no_crash():
-    status = status_of_one_rank(
+    arguments = one_rank(
         "class Line(torch.nn.Linear):",
         "    def forward(self, x): return super().forward(x).mean()",
         "def press(*_): signal.raise_signal(signal.SIGINT); time.sleep(1)",
         "Trainer(Line(1, 1), config, train_data=[{'x': torch.ones(1)}], callbacks=[press, press]).fit()",
     )
-    assert status == 130
+    result = run_python(["-m", "lean_trainer.cli", *arguments])
+    assert result.returncode == 130 and "Restart" not in result.stderr
 
 
 @pytest.mark.slow
-def test_a_signal_ends_a_finished_rank_that_hangs_as_it_exits():
-    status = status_of_one_rank(
+def test_the_launcher_needs_no_torch_and_a_signal_ends_a_finished_rank_that_hangs_as_it_exits():
+    arguments = one_rank(
         "def hang(): threading.main_thread().join(); os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)",
         "threading.Thread(target=hang).start()",
     )
-    assert status == 0
+    launcher = "import sys\nfrom lean_trainer.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", launcher, *arguments], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0 and "Restart" not in result.stderr
+    assert result.stdout == "False\n", "the launcher imported torch"
 
 
 @pytest.mark.slow

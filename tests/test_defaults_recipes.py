@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from helpers import Regressor, decoder, regression_rows, tokenizer
-from resumable import without_curves
 
 from lean_trainer import TrainConfig, Trainer, UsageError, builtin
 from lean_trainer.cli import main
@@ -17,8 +16,6 @@ from lean_trainer.cli import main
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a user's file adds is removed afterwards
-    with without_curves():
-        yield
 
 
 def write(name, rows):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from command import run
 from helpers import assert_close
-from resumable import without_curves
 from safetensors.torch import load_file
 
 from lean_trainer import UsageError
@@ -45,8 +44,6 @@ def among_stored_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "here", ignore=shutil.ignore_patterns("checkpoints")))
     monkeypatch.syspath_prepend(tmp_path)  # so that the folder which loading a recipe adds is removed afterwards
     Path("mine.py").write_text(MINE)
-    with without_curves():
-        yield
 
 
 def settings(words="", **files):
@@ -204,7 +201,10 @@ def test_a_masked_secret_must_be_typed_again():
 @pytest.mark.parametrize(
     "command",
     [
-        "grpo_qwen --max-new-tokens 3 --batch-size 2 --eval-rows 2 --loss cispo --advantages leave_one_out --lr 2e-6",
+        pytest.param(
+            "grpo_qwen --batch-size 2 --eval-rows 2 --loss cispo --advantages leave_one_out --lr 2e-6",
+            marks=pytest.mark.slow,
+        ),
         'dpo --model model --data pairs.jsonl --chat-template a.jinja --template-arguments mark="1" --optim sgd',
         "pretrain_gpt2 --data chats.jsonl --columns text=prompt --batch-size 32",
     ],

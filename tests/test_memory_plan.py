@@ -48,7 +48,7 @@ MODELS = {
     | {"decoder_start_token_id": 0},
 }
 SFT = "sft --max-length 128 --micro-batch-tokens 256 --batch-size 8"
-GRPO = "grpo_qwen --max-new-tokens 16 --group-size 4 --batch-size 4 --micro-batch-size 1 --kl-coefficient 0.1"
+GRPO = "grpo_qwen --max-new-tokens 16 --group-size 4 --batch-size 1 --micro-batch-size 1 --kl-coefficient 0.1"
 DPO = "dpo --max-length 128 --micro-batch-tokens 256 --batch-size 4"
 ZERO = f"{SFT} --strategy deepspeed --zero-stage"
 QUICK = [

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import transformers
 from helpers import assert_close, decoder, tokenizer
-from resumable import without_curves
 from safetensors.torch import load_file
 
 from lean_trainer import builtin
@@ -31,8 +30,6 @@ def folder(tmp_path, monkeypatch):
     write("lines.jsonl", [{"text": f"line {n}"} for n in range(20)])
     decoder().save_pretrained("model")
     tokenizer().save_pretrained("model")
-    with without_curves():
-        yield
 
 
 def write(name, rows):

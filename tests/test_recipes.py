@@ -6,17 +6,15 @@ import json
 import math
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from forked import run_python
 from helpers import assert_close, decoder, tokenizer, weights
 from ranks import run_ranks
-from resumable import without_curves
 from safetensors.torch import load_file
 from test_accelerate_config import TRL
 
@@ -34,8 +32,7 @@ def folder(tmp_path, monkeypatch):
     write("sft.jsonl", [{"prompt": pair["source"], "completion": pair["target"]} for pair in pairs])
     write("seq2seq.jsonl", pairs)
     write("pretrain_gpt2.jsonl", builtin.sentences()[:50])
-    with without_curves():
-        yield tmp_path
+    return tmp_path
 
 
 def write(name, rows):
@@ -145,7 +142,7 @@ def test_data_parallel_replicas_give_one_processs_result(recipe):
 
 
 def run_in(folder, commands):
-    with pytest.MonkeyPatch.context() as patch, without_curves():
+    with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for command in commands:
             lean_train(command)
@@ -184,10 +181,7 @@ def test_trls_accelerate_configs_give_one_processs_result(folder):
 @pytest.mark.slow
 def test_an_accelerate_config_starts_the_ranks():
     Path("ranks.yaml").write_text("distributed_type: MULTI_CPU\nnum_processes: 2\ndebug: true\n")
-    command = [sys.executable, "-m", "lean_trainer.cli", *short_run("sft", "two").split()]
-    result = subprocess.run(
-        [*command, "--accelerate-config", "ranks.yaml"], capture_output=True, text=True, timeout=300
-    )
+    result = run_python(["-m", "lean_trainer.cli", *short_run("sft", "two").split(), "--accelerate-config=ranks.yaml"])
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Data: 50 rows") == result.stderr.count("no effect: debug: true") == 1
     lean_train(short_run("sft", "one"))
