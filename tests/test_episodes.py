@@ -22,7 +22,8 @@ ENDS_OFTEN = {"eos_token_id": list(range(1, 30))}
 
 
 def one_step(layout):
-    trainer = trainer_for(environment=Guess, sampler=Seeded(), max_turns=3, max_steps=1, strategy=LAYOUTS[layout][1]())
+    options = {"max_turns": 3, "max_steps": 1, "importance_cap": 0}  # the sampler's log-probabilities are made up
+    trainer = trainer_for(environment=Guess, sampler=Seeded(), strategy=LAYOUTS[layout][1](), **options)
     record = trainer.fit()
     calls = [call for share in trainer.strategy.ranks.collect(trainer.sampler.calls) for call in share]
     return dict(trainer.learner.named_weights()), record["turns"], sorted(calls)
@@ -61,10 +62,11 @@ def plain_step():
     return weights(model), sum(turns for group in groups for _, _, turns in group) / 12, calls
 
 
-QUICK = ("single", "dp2", "cp2")
+# One for each way of sharing out episodes: uneven shares, sharded weights, and ranks that share a share.
+SLOW_LAYOUTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("ddp3", "zero3", "dp2-cp2", "dp2-tp2")]
 
 
-@pytest.mark.parametrize("layout", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in LAYOUTS])
+@pytest.mark.parametrize("layout", ["single", "dp2", *SLOW_LAYOUTS])
 def test_a_step_equals_plain_pytorch_on_the_sampled_tokens(layout):
     actual = one_step(layout) if LAYOUTS[layout][0] == 1 else run_ranks(LAYOUTS[layout][0], one_step, layout)[-1]
     assert actual[1:] == plain_step()[1:]
@@ -74,13 +76,13 @@ def test_a_step_equals_plain_pytorch_on_the_sampled_tokens(layout):
 @pytest.mark.parametrize("sampler", [Seeded, lambda: None], ids=["scripted", "built-in"])
 def test_a_run_resumes_bit_for_bit(sampler, tmp_path):
     def run(folder, steps):
-        options = {"output_dir": str(tmp_path / folder), "max_steps": steps, "updates_per_rollout": 2}
+        options = {"output_dir": folder, "max_steps": steps, "updates_per_rollout": 2}
         trainer = trainer_for(decoder(**ENDS_OFTEN), environment=Guess, sampler=sampler(), max_turns=3, **options)
         trainer.fit()
         return weights(trainer.model)
 
-    run("broken", 3)
-    assert_close(run("broken", 6), run("whole", 6), 0)
+    run(str(tmp_path), 1)  # it stops with an update left on its rollout
+    assert_close(run(str(tmp_path), 3), run(None, 3), 0)
 
 
 class OnlySamples(LocalSampler):

@@ -68,6 +68,7 @@ def test_refills_replace_the_groups_with_no_signal():
     assert len(records_of(trainer_for(rewards=odd_rows_only, sampler=Seeded(), max_refills=9))) == 1  # the data ends
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_refills_are_the_same_under_another_layout_and_after_a_resume(lag, tmp_path):
     refills, expected = refilled("single", None, 4, lag)
