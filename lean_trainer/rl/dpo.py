@@ -174,7 +174,9 @@ class DPO(Algorithm):
 
 
 class DPOTrainer(Trainer):
-    """Rows are preference pairs, or what `lean_trainer.data.tokenize_preferences` makes of them.
+    """A `Trainer` for direct preference optimisation.
+
+    Rows are preference pairs, or what `lean_trainer.data.tokenize_preferences` makes of them.
 
     The reference is `model` as it is passed in. Checkpoints keep it. With `eval_only` the model is trained already, so
     its reference is `reference`, or else an adapter's base. With neither, only `likelihood_accuracy` can be given.

@@ -43,7 +43,11 @@ class Completion:
 
 
 class Sampler(Protocol):
-    """One that also has `sync(learner)` gets that call, on every rank, in place of `load_weights`."""
+    """What GRPO needs of an inference engine: `load_weights` and `sample`.
+
+    One that also has `sync(learner)` gets that call, on every rank, in place of `load_weights`.
+    `sample` is never called from two threads at once. A later turn of an episode comes with a group size of 1.
+    """
 
     def load_weights(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take the policy's current weights, as `Learner.named_weights` gives them."""

@@ -18,7 +18,10 @@ FILE_SETTINGS = (
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """A config remembers which fields it was given. A preset or a DeepSpeed file may change the others, never those."""
+    """A run's settings. Each field is also a flag of the recipes.
+
+    A config remembers which fields it was given. A preset or a DeepSpeed file may change the others, never those.
+    """
 
     output_dir: str | None = None
     """Where metrics, checkpoints and the final model go. Running again on it resumes. Unset: nothing is written."""
