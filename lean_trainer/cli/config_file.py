@@ -15,8 +15,8 @@ from lean_trainer.errors import UsageError
 # What a run adds to its config.json to recognise itself by. A permission to change a run isn't part of it either.
 NOT_SETTINGS = {*BY_CONTENT, "trainable_tensors", "folder", "optimizer", "accept_changes"}
 NOT_SETTINGS |= {"parts", "rewards", "reward_labels", "chat_template_hash", "environment_name", "tool_schemas"}
-# A config.json has every field. A run that has no use for one of these would refuse it as typed, even at this default.
-UNSET = {"clip_low": "0.2", "clip_high": "0.2", "scale_advantages": "true"}
+# A config.json has every field. Typing one of these is refused or changes the run, even at this default.
+UNSET = {"clip_low": "0.2", "clip_high": "0.2", "scale_advantages": "true", "pass_reward": "1.0"}
 # Some recipes have these fields, or once had them, and no flag for them.
 UNSET |= {"lora_dropout": "0.0", "merge_lora": "false", "allow_left_out": "false"}
 ADAM = ("optim", "betas", "eps", "weight_decay")
