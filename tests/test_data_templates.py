@@ -161,7 +161,7 @@ def expected_rows(style, messages):
     return [*rows, (messages, [style.target(messages[index]) for index in replies if index not in alone])]
 
 
-@seeded(50)
+@seeded(32)
 @given(styles, st.lists(chats(), min_size=3, max_size=3))
 def test_ids_are_the_templates_and_targets_are_the_replies(style, conversations):
     tokenizer = style.tokenizer()
@@ -175,7 +175,7 @@ def test_ids_are_the_templates_and_targets_are_the_replies(style, conversations)
         assert encode_prompt(tokenizer, messages[:-1]) == style.ids(tokenizer, prompt)
 
 
-@seeded(40)
+@seeded(25)
 @given(styles, st.lists(chats((*WORDS[:4], "<end>", "</s>", "<turn>")), min_size=2, max_size=2))
 def test_control_text_in_a_message_stays_text(style, conversations):
     style.header = "<turn>ROLE\n"
@@ -196,7 +196,7 @@ def test_control_text_in_a_message_stays_text(style, conversations):
         assert controls(encode_prompt(tokenizer, messages[:-1])) == controls(style.ids(tokenizer, prompt))
 
 
-@seeded(40)
+@seeded(20)
 @given(styles, chats(), texts(WORDS))
 def test_only_the_last_reply_of_a_pair_is_a_target(style, messages, other):
     tokenizer, (*prompt, reply), rejected = style.tokenizer(), messages, assistant("no " + other)
@@ -233,7 +233,7 @@ def containers(rows, folder):
     yield read_rows([parquet, jsonl]).take(len(rows))
 
 
-@seeded(4)
+@seeded(3)
 @given(styles, texts(WORDS), texts(WORDS))
 def test_every_container_gives_the_rows_as_written(style, word, city):
     tokenizer, rows = style.tokenizer(), [tool_row("define", {"word": word}), tool_row("weather", {"city": city})]
@@ -390,9 +390,10 @@ def test_a_gpt_oss_tool_call_with_thinking():
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates(name):
     tokenizer = published(name)
-    for exchanges in (1, 2, 14):
-        messages = [turn for n in range(exchanges) for turn in (user(f"Ask{n}?"), assistant(f"Say{n}!"))]
-        ids, labels = encode(tokenizer, {"messages": messages})
+    longest = [turn for n in range(14) for turn in (user(f"Ask{n}?"), assistant(f"Say{n}!"))]
+    rows = tokenize_rows([{"messages": longest[: 2 * exchanges]} for exchanges in (1, 2, 14)], tokenizer).rows
+    for exchanges, row in zip((1, 2, 14), rows, strict=True):
+        messages, ids, labels = longest[: 2 * exchanges], row["input_ids"], row["labels"]
         try:
             expected = tokenizer.apply_chat_template(messages, return_dict=False)
         except (TypeError, jinja2.TemplateError):

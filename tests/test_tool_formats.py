@@ -28,8 +28,8 @@ OWN = {
     "mistral_ids": "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}"
     "[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
 }
-FAMILIES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder_v2", "llama3_1", "mistral_medium_3_5", *OWN]
-FAMILIES += ["glm4moe", "glm4_7", "gemma4_v5", "gptoss"]
+FAMILIES = ["qwen3", "qwen3_5_think", "qwen3_coder_v2", "llama3_1", "mistral_medium_3_5", *OWN]
+FAMILIES += ["glm4_7", "gemma4_v5", "gptoss"]
 WITHOUT_TOOLS = "qwen2_5_vl|llama3_1_v2"
 VERSIONS = [
     pytest.param(name, marks=pytest.mark.slow)

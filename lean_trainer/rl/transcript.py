@@ -288,8 +288,8 @@ def _from_wire_format(messages: list[Any]) -> list[Any]:
             message = {key: value for key, value in message.items() if value is not None}
             if not message.get("tool_calls"):  # templates test whether the key is there
                 message.pop("tool_calls", None)
-            if message.get("role") == "tool" and str(message.get("tool_call_id")) in names:
-                message = {"name": names[str(message["tool_call_id"])] or "error"} | message
+            if message.get("role") == "tool" and (call_id := str(message.get("tool_call_id"))) in names:
+                message = {"name": names[call_id] or "error"} | message
             elif message.get("role") == "assistant":
                 with suppress(UsageError):  # which is raised again if the message has to be rendered
                     message = with_arguments(with_text_content(message), as_json=False)
@@ -303,7 +303,7 @@ def _call_names(messages: list[Any]) -> dict[str, str]:
     for calls in (each.get("tool_calls") or [] for each in messages if isinstance(each, dict)):
         if not (isinstance(calls, list) and all(map(_is_call, calls))):
             raise BadCall(f"tool_calls must be a list of dicts that each have a `function`, not {calls!r:.100}.")
-        names |= {str(call.get("id")): call.get("function", call).get("name") for call in calls}
+        names |= {str(call["id"]): call.get("function", call).get("name") for call in calls if call.get("id")}
     return names
 
 
