@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,15 @@ from lean_trainer.runtime.private import multiply_all, prepack, prepacked_linear
 PACKAGE = Path(lean_trainer.__file__).parent
 
 
+@cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_bytes())))
+
+
 def nodes_outside(*places):
     for path in PACKAGE.rglob("*.py"):
         if not path.relative_to(PACKAGE).as_posix().startswith(places):
-            yield from ((path, node) for node in ast.walk(ast.parse(path.read_bytes())))
+            yield from ((path, node) for node in nodes_of(path))
 
 
 def test_only_strategies_know_about_ranks():
