@@ -196,6 +196,7 @@ def _model(name: Name, *, trust_remote_code: bool, quantization: Any, strategy: 
             key_mapping={COMPILED_PREFIX: ""},
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
+            use_kernels=False,  # see `drop_hub_kernels`
             trust_remote_code=trust_remote_code,
             **options | changes,
         )

@@ -120,6 +120,17 @@ def own_config(model: nn.Module) -> None:
             module.config = copy.deepcopy(config, copies)
 
 
+def drop_hub_kernels(model: nn.Module) -> None:
+    """Undo `use_kernels`, which later versions of `from_pretrained` set by default.
+
+    On a GPU, each switch between training and evaluation mode would download kernels and swap them in, in the middle of
+    a run. Those for evaluation mode may have no backward pass, and a model with no dropout is trained in that mode.
+    """
+    for module in list(model.modules()):
+        if isinstance(module, PreTrainedModel) and module.use_kernels and hasattr(module, "reset_kernels"):
+            module.reset_kernels()
+
+
 def set_config_dtype(config: Any, dtype: torch.dtype | None) -> None:
     config.dtype = dtype
     for name in config.sub_configs:
