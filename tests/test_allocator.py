@@ -1,10 +1,12 @@
 """Pooled buffers change no result, and none is lent twice at once."""
 
+import psutil
 import pytest
 import torch
 from helpers import assert_close, decoder, plain_logprobs, plain_loss, sgd, token_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ranks import run_ranks
 
 from lean_trainer import Learner
 from lean_trainer.kernels import cpu
@@ -56,3 +58,18 @@ def test_pooled_gradients_equal_the_models_own(tied, custom):
     plain_loss(reference, rows).backward()
     assert_close(*({name: p.grad for name, p in each.named_parameters()} for each in (model, reference)))
     assert "forward" not in vars(model.get_input_embeddings())
+
+
+def resident_bytes_after(shape_counts):
+    linear = cpu.CpuKernels(CPU, torch.float32).decoding_linear(torch.ones(256, 256), None)
+    found = []
+    for rows in range(1, max(shape_counts) + 1):
+        linear(torch.ones(rows, 256))
+        found += [psutil.Process().memory_info().rss] * (rows in shape_counts)
+    return found
+
+
+@pytest.mark.slow
+def test_kernels_for_new_shapes_dont_pile_up():
+    ((early, late),) = run_ranks(1, resident_bytes_after, (300, 1000))
+    assert late - early < 20 * 2**20

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import math
+import os
 import platform
 import threading
 import weakref
@@ -27,6 +28,11 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 LARGE_BYTES = 2**25
 ALIGNMENT = 64  # as torch's own buffers
 MAX_SCORES = 2**18  # per head. The attention weights are saved for backward, so longer segments go to SDPA.
+
+# oneDNN and torch's wrapper of it each keep kernels for 1,024 shapes, so with ragged lengths memory grows for hundreds
+# of steps. 256 still hold all of decoding's shapes. Both read their capacity once, at the first product that they run.
+for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(name, "256")
 
 
 class CpuKernels(Kernels):
