@@ -218,6 +218,15 @@ def test_a_prompt_is_stored_once(engines):
     assert engines[0][1] == (100 + 8 * 2) * (2 * 2 * 2 * 8) * 4  # tokens, layers x (key, value) x heads x dim, bytes
 
 
+@pytest.mark.parametrize(("copies", "stored"), [((4, 4, 3), 3), ((9, 1, 1), 11)])
+def test_equal_prompts_with_their_own_seeds_are_stored_once_unless_that_is_rare(copies, stored, engines):
+    prompts = [[5 + number] * 100 for lap in range(9) for number, count in enumerate(copies) if lap < count]
+    sampler, asked = loaded(decoder()), SamplingSettings(max_new_tokens=3)
+    together = tokens(sampler, prompts, asked)
+    assert stored * 100 < engines[0][1] / 256 < (stored + 1) * 100  # a token takes 256 bytes
+    assert together == [[sampler.sample([p], asked, [seed])[0][0].token_ids] for seed, p in enumerate(prompts)]
+
+
 def test_a_head_that_is_kept_in_fp32_computes_in_fp32():
     rule = enable_packing(model := decoder().eval().requires_grad_(False)).rule
     model.model.bfloat16()

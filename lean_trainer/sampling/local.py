@@ -25,7 +25,7 @@ from lean_trainer.sampling.drawing import check_prompts
 from lean_trainer.sampling.engine import Engine, working_ways
 from lean_trainer.sampling.engine.network import Network
 from lean_trainer.sampling.engine.runner import Runner
-from lean_trainer.sampling.engine.scheduler import plan_cache
+from lean_trainer.sampling.engine.scheduler import group_by_prompt, plan_cache
 from lean_trainer.sampling.linears import fuse_linears, gather_factors, load_factors, unmerged_layers
 from lean_trainer.sampling.padded import PaddedDecoder, without_cudnn_attention
 from lean_trainer.sampling.protocol import (
@@ -187,13 +187,14 @@ class LocalSampler:
         """
         kernels, network = self._kernels, self._decoder
         assert isinstance(network, Network)
-        sizes = [len(request.contexts) for request in requests]
+        groups = group_by_prompt(requests)
+        sizes = [sum(len(request.contexts) for request in group) for group in groups]
         new_tokens = kernels.capacity(max(room, *(request.max_new_tokens for request in requests)))
         prompt_tokens = max(len(request.prompt) for request in requests)
         numbers = sum(layer.key_heads * (layer.key_dim + layer.value_dim) for layer in network.layers)
         token_bytes = numbers * kernels.cache_dtype().itemsize
         tokens = self._budget(token_bytes * (prompt_tokens + new_tokens)) / token_bytes
-        most = CacheShape(self._max_rows, new_tokens, len(requests) + expected, prompt_tokens)
+        most = CacheShape(self._max_rows, new_tokens, len(groups) + expected, prompt_tokens)
         shape = plan_cache(most, math.ceil(sum(sizes) / len(sizes)), tokens)
         settings = replace(settings, group_size=max(sizes))
         # Neither capturing a graph nor compiling is safe while another thread trains.
@@ -205,7 +206,7 @@ class LocalSampler:
             compiled, tokenizer = self._compiled and is_alone, self._tokenizer
             runner = Runner(network, kernels, shape, settings, tokenizer=tokenizer, record=record, compiled=compiled)
         engine = Engine(runner)
-        deferred = engine.run(requests, dialogue)
+        deferred = engine.run(groups, dialogue)
         if runner.shape.tokens * token_bytes <= kernels.kept_cache_bytes:  # or else its memory goes back to training
             self._runner = runner
         return deferred, len(engine.scheduler.paused)

@@ -37,12 +37,12 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner.shape, runner.rows_per_prompt)
 
-    def run(self, requests: Sequence[Request], dialogue: Dialogue) -> list[Request]:
+    def run(self, groups: Sequence[Sequence[Request]], dialogue: Dialogue) -> list[Request]:
         """Until the dialogue is over, or nothing is left to run but requests that need another cache. Returns those."""
         scheduler, runner, gather = self.scheduler, self.runner, GATHERING_SECONDS
         deferred: list[Request] = []
-        for request in requests:
-            scheduler.add(request)
+        for group in groups:
+            scheduler.add(*group)
         while scheduler.waiting or scheduler.running or (dialogue.unanswered and not deferred):
             new_prompts, started = scheduler.refill()
             if new_prompts:
@@ -130,7 +130,8 @@ def working_ways(network: Network, kernels: Kernels, *, compile: bool) -> tuple[
 def _error(network: Network, kernels: Kernels, **options: Any) -> float:
     """The mean gap between an engine's log-probabilities and those of a portable pass over its whole rows."""
     dialogue = SingleTurn()
-    Engine(Runner(network, kernels, CHECK_SHAPE, CHECK_SETTINGS, **options)).run(CHECK_REQUESTS, dialogue)
+    engine = Engine(Runner(network, kernels, CHECK_SHAPE, CHECK_SETTINGS, **options))
+    engine.run([[request] for request in CHECK_REQUESTS], dialogue)
     pairs = [
         (request.prompt, dialogue.completions[context]) for request in CHECK_REQUESTS for context in request.contexts
     ]

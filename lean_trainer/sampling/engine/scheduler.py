@@ -1,8 +1,10 @@
 """Continuous batching: which sequence has which slot of the cache. It runs on the host, and holds no tensor."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from statistics import median_high
 
 from lean_trainer.kernels.kv_cache import CacheShape
 from lean_trainer.sampling.protocol import Request
@@ -14,7 +16,7 @@ MIN_PROMPTS_PER_GROUP = 2
 
 @dataclass(eq=False)
 class Prompt:
-    """Tokens in the prompts' cache, which the sequences of one request share."""
+    """Tokens in the prompts' cache, which the sequences of one group share."""
 
     token_ids: list[int]
     users: int  # how many sequences still need it
@@ -42,6 +44,16 @@ class Sequence:
         return self.start + self.request.max_new_tokens
 
 
+def group_by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
+    """The requests that will share a cached prompt. A user's agent makes an equal one in each episode of a group."""
+    alike: dict[Hashable, list[Request]] = defaultdict(list)
+    for number, request in enumerate(requests):
+        alike[tuple(request.prompt) if len(request.contexts) == 1 else number].append(request)
+    # Every prompt costs a decoding step as much as the largest group does, so a group above the usual size is split.
+    size = median_high(sum(len(request.contexts) for request in group) for group in alike.values())
+    return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
+
+
 def plan_cache(most: CacheShape, group_size: int, tokens: float) -> CacheShape:
     """The shape with the most rows, up to `most`, that holds at most `tokens`. If none does, the smallest."""
     for rows in range(min(most.rows, most.prompts * group_size), 0, -1):
@@ -66,11 +78,12 @@ class Scheduler:
         self.waiting_prompts: deque[Prompt] = deque()
         self.free_slots, self.free_prompt_slots = set(range(shape.rows)), set(range(shape.prompts))
 
-    def add(self, request: Request) -> None:
-        """Of a prompt that is too long for the prompts' cache, the rest goes into the sequence's own slot."""
-        prompt = Prompt(request.prompt[: self.shape.prompt_tokens], users=len(request.contexts))
+    def add(self, *group: Request) -> None:
+        """They have one prompt. If it is too long for the prompts' cache, the rest goes into each one's own slot."""
+        prompt = Prompt(group[0].prompt[: self.shape.prompt_tokens], users=sum(len(each.contexts) for each in group))
         self.waiting_prompts.append(prompt)
-        self.waiting += (Sequence(context, prompt, request, sample) for sample, context in enumerate(request.contexts))
+        for request in group:
+            self.waiting += (Sequence(context, prompt, request, n) for n, context in enumerate(request.contexts))
 
     def can_start(self, requests: list[Request]) -> bool:
         """Whether all these requests, of one context each, could run at once without evicting any sequence."""
