@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.library import _scoped_library
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from lean_trainer.kernels import CudaKernels
@@ -257,6 +258,7 @@ def patch_tensors():
     Tensor.to, Tensor.numpy, Tensor.tolist = to, numpy, tolist
     Tensor.cpu, Tensor.cuda = lambda tensor: to(tensor, CPU), lambda tensor: to(tensor, GPU)
     Tensor.new_tensor = lambda tensor, data, **kwargs: to(stock.new_tensor(tensor, data, **kwargs), tensor.device)
+    _device_constructors()  # `with torch.device(...)` lists the functions it applies to once, and needs the real ones
     torch.tensor, torch.as_tensor = built_on_the_host(torch.tensor), built_on_the_host(torch.as_tensor)
 
 
