@@ -84,6 +84,8 @@ class Summary:
 
 @dataclass
 class Tokenized:
+    """The `rows` that can be trained on, and a printable `summary` that counts those that were cut or left out."""
+
     rows: Any  # a memory-mapped `datasets.Dataset`
     summary: Summary
 
