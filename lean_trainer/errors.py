@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from functools import lru_cache
 from typing import Any
 
 __all__ = ["Interrupted", "OtherRankFailed", "TrainingError", "UsageError"]
@@ -41,13 +42,18 @@ def printable(text: str) -> str:
 
 def masked(text: str) -> str:
     """The text with `***` for passwords, keys and tokens: what looks like one, and what this process was given."""
-    known = _known_secrets | {value for name, value in os.environ.items() if is_secret(name, value)}
+    known = _known_secrets | _secrets_among(tuple(os.environ.items()))
     for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, MASK)
     for pattern in _SECRETS_IN_TEXT:
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+@lru_cache(maxsize=1)  # every string of every setting is masked, and the environment seldom changes
+def _secrets_among(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
+    return frozenset(value for name, value in variables if is_secret(name, value))
 
 
 def is_secret(name: str, value: object) -> bool:

@@ -126,7 +126,7 @@ def test_the_built_in_task_says_what_it_is_and_fills_its_folder(capsys):
 
 @pytest.mark.slow
 def test_the_built_in_task_is_learned():
-    main([RECIPE, "--output-dir=out"])
+    main([RECIPE, "--max-steps=100", "--output-dir=out"])
     assert records("out")[-1]["eval_reward"] >= records("out")[0]["eval_reward"] + 0.3
 
 
