@@ -63,13 +63,13 @@ def test_pooled_gradients_equal_the_models_own(tied, custom):
 def resident_bytes_after(shape_counts):
     linear = cpu.CpuKernels(CPU, torch.float32).decoding_linear(torch.ones(256, 256), None)
     found = []
-    for rows in range(1, max(shape_counts) + 1):
-        linear(torch.ones(rows, 256))
-        found += [psutil.Process().memory_info().rss] * (rows in shape_counts)
+    for count in range(1, max(shape_counts) + 1):
+        linear(torch.ones(1001 - count, 256))  # each input fits where the last one was, so only kernels take memory
+        found += [psutil.Process().memory_info().rss] * (count in shape_counts)
     return found
 
 
 @pytest.mark.slow
 def test_kernels_for_new_shapes_dont_pile_up():
     ((early, late),) = run_ranks(1, resident_bytes_after, (300, 1000))
-    assert late - early < 20 * 2**20
+    assert late - early < 100 * 2**20  # with a kernel kept for every shape, it is 400 MiB

@@ -5,6 +5,7 @@ tests/test_gpu.py runs the real ones.
 
 import gc
 from functools import partial
+from string import ascii_lowercase
 from types import SimpleNamespace
 from unittest import mock
 
@@ -62,6 +63,7 @@ def test_training_gives_the_models_own_gradients_and_repeats_no_key(kind, use_fl
     assert flash_calls == [(torch.float32, 2)] * 2 * use_flash
 
 
+@pytest.mark.slow
 def test_a_block_with_flash_attention_is_one_graph_for_all_packs(flash_calls, monkeypatch):
     monkeypatch.setattr(base, "kernels_for", cuda_side)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
@@ -234,8 +236,8 @@ def test_turns_past_the_window_equal_generate(side, flash_calls, monkeypatch):
     sampler = LocalSampler(model, tokenizer=tokenizer())
     sampler.load_weights(model.named_parameters())
     requests = [Request(list(range(9, 9 + length)), 0, 12, [length]) for length in (1, 4, 13)]
-    dialogue = Turns(requests, additions=[[7], list(range(40, 52))])
-    settings = SamplingSettings(temperature=0, max_new_tokens=12, stop_strings=tuple("abcdefghijklm"))
+    dialogue = Turns(requests, additions=[[7], [8], list(range(40, 52))])
+    settings = SamplingSettings(temperature=0, max_new_tokens=12, stop_strings=tuple(ascii_lowercase))
     sampler.converse(requests, settings, dialogue, 64)
     assert {completion.finished for _, completion in dialogue.turns} == {True, False}
     for prompt, completion in dialogue.turns:

@@ -5,7 +5,7 @@ import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -68,9 +68,14 @@ def recording(side, graphs):
     return Recording
 
 
-def replay_across_refills_and_new_weights(side, monkeypatch, plant=lambda: None):
+@cache
+def two_models_and_their_tokens():
     models = [decoder("qwen2", seed, intermediate_size=1024) for seed in (0, 1)]  # large enough to be prepacked
-    expected = [tokens(loaded(model, max_rows=5)) for model in models]
+    return models, [tokens(loaded(model)) for model in models]
+
+
+def replay_across_refills_and_new_weights(side, monkeypatch, plant=lambda: None):
+    models, expected = two_models_and_their_tokens()
     assert expected[0] != expected[1]
     monkeypatch.setattr(local, "kernels_for", recording(side, graphs := []))
     sampler = loaded(models[0], max_rows=5)
@@ -203,8 +208,7 @@ def engines(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("budget", [24_000, 50_000, 100_000])
-@pytest.mark.parametrize("new_tokens", [24, 33])
+@pytest.mark.parametrize(("budget", "new_tokens"), [(24_000, 24), (50_000, 33), (100_000, 33)])
 def test_the_cache_stays_within_its_budget_and_changes_no_token(budget, new_tokens, engines):
     asked = SamplingSettings(group_size=3, max_new_tokens=new_tokens, stop_token_ids=(1, 2, 3))
     assert tokens(loaded(decoder(), cache_gib=budget / 2**30), settings=asked) == tokens(

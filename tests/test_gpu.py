@@ -174,7 +174,7 @@ def test_each_strategy_on_one_rank_learns_what_plain_pytorch_does(name, precisio
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("kind", ["qwen2", "mistral"])
+@pytest.mark.parametrize("kind", ["qwen2", "mistral", "gemma2"])  # a window, and a soft cap, which flash lacks
 def test_the_sampler_and_the_trainer_give_the_same_logprobs(kind, precision):
     model = decoder(kind)
     learner = learner_for(model, precision)

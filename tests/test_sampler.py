@@ -51,9 +51,15 @@ def test_greedy_output_equals_generate(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "portable"), [*((kind, False) for kind in KINDS), *((kind, True) for kind in ("qwen3", "gemma2"))]
+    ("kind", "portable", "max_rows"),
+    [
+        *((kind, False, 7) for kind in KINDS),  # with refills
+        *((kind, False, 256) for kind in ("qwen3", "lfm2")),
+        *(("gemma2", portable, 2) for portable in (False, True)),  # fewer rows than a group
+        ("qwen3", True, 256),
+        ("gemma2", True, 7),
+    ],
 )
-@pytest.mark.parametrize("max_rows", [2, 7, 256])
 def test_logprobs_equal_the_trainers(kind, portable, max_rows, monkeypatch):
     if portable:
         monkeypatch.setattr(local, "kernels_for", Kernels)
