@@ -254,6 +254,11 @@ def test_a_null_that_was_written_is_kept_outside_arrow(tmp_path):
         assert '⟦{"name": "find", "arguments": {"word": null}}<end>⟧' in show_row(tokens, make_tokenizer())
 
 
+def test_plain_text_is_continued_as_typed_by_a_model_with_no_template():
+    rows = prompt_rows([{"text": "The plot was"}, {"question": "Why?", "answer": "So."}], make_tokenizer(None))
+    assert [row["prompt"] for row in rows] == ["The plot was", "Why?\n"]
+
+
 def test_prompt_rows_keep_the_fingerprint_that_stored_runs_have(tmp_path):
     row = {"question": "Is 1/2 é?", "answer": "no", "tags": ["a/b", "é"], "tools": [{"name": "add"}]}
     (path := tmp_path / "a.jsonl").write_text(json.dumps(row))

@@ -45,6 +45,7 @@ def prompt_row(row: RowReader, renderer: Renderer | None, instruction: str) -> d
     row.require_switched_on()
     answer = _take_answer(row)
     chat = read_shape(row, needs_reply=False)
+    is_opening = isinstance(chat, Text) and answer is None and not instruction
     if isinstance(chat, Text):
         chat = Chat([{"role": "user", "content": chat.reply}])
     turns = (with_arguments(turn, as_json=False) for turn in chat.messages)
@@ -57,7 +58,9 @@ def prompt_row(row: RowReader, renderer: Renderer | None, instruction: str) -> d
         raise BadRow("the prompt is empty")
     # The chat's own column goes: it would be a second copy of the prompt.
     result = {name: value for name, value in row.values.items() if name not in CHAT_COLUMNS}
-    if renderer and not renderer.template.exists:
+    if renderer and not renderer.template.exists and is_opening:
+        result["prompt"] = messages[0]["content"]  # to be continued, as plain text is in supervised learning
+    elif renderer and not renderer.template.exists:
         example = reply or (answer if isinstance(answer, str) else "")
         result["prompt"] = _plain_prompt(renderer, chat, messages, instruction, example)
     elif renderer and renderer.is_rendered(messages):
