@@ -67,7 +67,8 @@ def spelled(name: str) -> str:
 
 
 def flags_of(owner: Any, prefix: str = "", defaults: Any = None) -> dict[str, Flag]:
-    flags, types = {}, get_type_hints(owner, include_extras=True)
+    flags: dict[str, Flag] = {}
+    types = get_type_hints(owner, include_extras=True)
     for field in fields(owner):
         name, kind = prefix + field.name, types[field.name]
         if not field.init or field.name.startswith("_") or tyro.conf.Suppress in get_args(kind):
@@ -177,6 +178,6 @@ def _words(value: Any, flag: Flag) -> list[Any]:
     """A file's value as it would be typed. What has no such form is left as it is, and is refused."""
     if isinstance(value, dict) and flag.takes_list:
         return [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in value.items()]
-    if isinstance(value, dict) and dict in map(get_origin, flag.kinds):
+    if isinstance(value, dict) and any(get_origin(kind) is dict for kind in flag.kinds):
         return [word for pair in value.items() for word in pair]
     return value if isinstance(value, list) else [] if value is None else [value]

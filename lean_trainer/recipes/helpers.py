@@ -152,6 +152,7 @@ def load_prompts(
             _check_parts(config, rewards, train)
         return train, held_out
 
+    assert config.model  # the recipes refuse --data without it
     model_config = load_config(config.model, **load_options(config, strategy))
     arguments, schemas = read_template_arguments(config.template_arguments), [schema_of(t) for t in tools] or None
     prepare = partial(

@@ -227,7 +227,7 @@ class RewardModel:
         if len(fitting) < len(distinct) and not self._has_warned:
             self._has_warned = True
             logger.warning("Chats of more than the reward model's %d tokens aren't learned from.", self._longest)
-        by_ids = {}
+        by_ids: dict[tuple[int, ...], float] = {}
         for batch in self._batches(fitting):
             by_ids.update(zip((tuple(each["input_ids"]) for each in batch), self._scores(batch), strict=True))
         pairs = [(prompt, by_ids.get(tuple(each["input_ids"]))) for prompt, each in zip(prompts, inputs, strict=True)]

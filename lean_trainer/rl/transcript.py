@@ -299,7 +299,7 @@ def _from_wire_format(messages: list[Any]) -> list[Any]:
 
 def _call_names(messages: list[Any]) -> dict[str, str]:
     """The name of the tool that was called, for each id."""
-    names = {}
+    names: dict[str, str] = {}
     for calls in (each.get("tool_calls") or [] for each in messages if isinstance(each, dict)):
         if not (isinstance(calls, list) and all(map(_is_call, calls))):
             raise BadCall(f"tool_calls must be a list of dicts that each have a `function`, not {calls!r:.100}.")

@@ -80,6 +80,7 @@ def load_splits(
     if eval_rows is None and not eval_parts:
         eval_rows = HELD_OUT_ROWS
 
+    held_out: Any
     if not parts:
         if not eval_parts:
             raise UsageError("--eval-rows 0 leaves no rows of --eval-data, and there is no --data.")

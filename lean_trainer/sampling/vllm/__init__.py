@@ -249,7 +249,7 @@ class VLLMSampler:
         groups: dict[int, list[Completion]],
     ) -> list[list[Completion]]:
         """One request for each prompt that isn't in `groups`. An answer counts if the server is the same after it."""
-        body = PLAIN | {
+        body: dict[str, Any] = PLAIN | {
             "model": weights.folder.name if weights.is_adapter else self._served["name"],
             "n": settings.group_size if settings.temperature else 1,  # it refuses several greedy samples
             "max_tokens": settings.max_new_tokens,
