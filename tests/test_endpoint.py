@@ -93,6 +93,14 @@ async def plan_and_answer(chat, row):
     return sum(map(ord, last["content"])) % 7
 
 
+async def converse(chat, row):
+    """One call at a time. With a lag the sampler's rounding is in the loss, and it depends on what comes together."""
+    messages = [user(f"Talk {row['secret']}")]
+    for _ in range(2 + row["secret"] % 2):
+        messages += [await chat(messages), user("Go on")]
+    return sum(map(ord, messages[-2]["content"])) % 7
+
+
 async def calculate(chat, row):
     messages = [user(f"Sum {row['secret']}")]
     while (reply := await chat(messages, tools=TOOLS)).get("tool_calls") and len(messages) < 6:
@@ -147,7 +155,8 @@ def test_an_openai_agent_gives_the_weights_of_the_same_agent_on_chat(program):
 
 
 def compare_both(layout):
-    compare(plan_and_answer, ["whole"], layout, max_lag=1)
+    compare(plan_and_answer, ["whole"], layout, max_steps=1)
+    compare(converse, ["whole"], layout, max_lag=1)
     compare(calculate, ["streamed"], layout)
 
 

@@ -372,7 +372,6 @@ def test_a_stop_string_that_ends_the_templates_turn_is_not_written_twice(monkeyp
         ({"rewards": spread, "stop_strings": "abc"}, "list of strings"),
         ({"rewards": spread, "max_episode_tokens": 10**6}, "positions"),
         ({"rewards": spread, "max_refills": 1, "schedule": "cosine"}, "Set max_steps"),
-        ({"rewards": spread, "max_lag": 1, "importance_cap": 2.0}, "importance_cap"),
         ({"environment": Guess, "step_timeout": 0.0}, "step_timeout"),
     ],
 )

@@ -16,7 +16,7 @@ from lean_trainer.rl import GRPOConfig, GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = reasoning_gym.create_dataset("needle_haystack", seed=0, size=10_000, min_num_statements=4, max_num_statements=4)
-SETTINGS = {"lr": 2e-5, "temperature": 0.7, "max_new_tokens": 5, "max_steps": 25, "eval_every": 25}
+SETTINGS = {"lr": 2e-5, "max_new_tokens": 5, "max_steps": 36, "eval_every": 18}
 
 
 async def agent(policy, row):

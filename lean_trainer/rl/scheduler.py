@@ -177,8 +177,10 @@ class EpisodeScheduler:
         while self._deadlines and self._lockstep:
             self._lockstep = self._receive(LOCKSTEP_SECONDS, first_only=True) or not (self._ready or stalled)
         self._loop.blocked_at(BLOCKED_SECONDS)  # lets an agent that makes several calls at once make them all
-        if any(exchange.call.over_http for _, exchange in self._ready):  # and lets them arrive
+        while any(exchange.call.over_http for _, exchange in self._ready):  # and requests get time to arrive
             time.sleep(GATHERING_SECONDS)
+            if not self._receive(0):
+                break
 
     def _requests(self) -> dict[int, Request]:
         """A call goes on in its parent's context, unless another has."""
