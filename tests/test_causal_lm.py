@@ -138,6 +138,7 @@ def test_a_prompt_is_computed_once_unless_there_is_dropout(dropout, computed):
     [
         (40, None, [40 + 8 * 20]),
         (40, 128, [40 + 4 * 20] * 2),  # the user's limit holds
+        (40, 1.3e2, [40 + 4 * 20] * 2),
         (4, None, [4 + 4 * 20] * 2),  # so little is shared that it isn't worth the memory
     ],
 )

@@ -133,7 +133,7 @@ def plan_packs(
         count = math.ceil(len(packs := fill(limit)) / parts) * parts
         if count == 1:
             return packs
-        return fill(bisect_left(range(limit), True, key=lambda smaller: len(fill(smaller)) <= count))
+        return fill(bisect_left(range(int(limit)), True, key=lambda smaller: len(fill(smaller)) <= count))
 
     def cost(packs: list[list[int]]) -> int:
         return sum(len(rows[pack[0]]) + sum(starmap(cost_after, pairwise(pack))) for pack in packs)
