@@ -169,6 +169,7 @@ def test_typed_flags_win_over_the_file_and_the_file_over_a_preset(caplog):
         ({"yaml": "lr: fast"}, r"lr in a\.yaml takes FLOAT, and got 'fast'"),
         ({"yaml": "note: #### 5"}, "note in a.yaml takes STR, and got nothing"),
         ({"yaml": "note: {a: b}"}, "note in a.yaml takes STR"),
+        ({"yaml": "stop_strings: {a: [1, true]}"}, "Write the value of a as JSON in quotes"),
         ({"json": '{"max_steps": 1.5}'}, "max_steps in a.json takes INT"),
         ({"yaml": "shuffle: maybe"}, "takes true or false"),
         ({"yaml": "nproc: 0"}, "--nproc must be at least 1"),
@@ -186,9 +187,16 @@ def test_typed_flags_win_over_the_file_and_the_file_over_a_preset(caplog):
         ({"words": "rows.jsonl"}, "follows no flag"),
     ],
 )
-def test_what_cannot_be_used_is_refused_by_name(given, message):
+def test_what_cannot_be_used_is_refused_by_name(given, message, capsys):
     with pytest.raises(UsageError, match=message):
         settings(**given)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_broken_files_lines_are_not_quoted():
+    with pytest.raises(UsageError, match="line 2") as refusal:
+        settings(yaml='seed: 1\nnote: "http://me:' + "hunter2" * 9 + "@judge")
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_a_masked_secret_must_be_typed_again():

@@ -53,11 +53,9 @@ def with_config_files(typed: list[Given]) -> list[Given]:
 
 def _read(path: str) -> list[Given]:
     try:
-        contents = Path(path).expanduser().read_bytes()
-        if path.lower().endswith(".json"):
-            settings = json.loads(contents, object_pairs_hook=_without_repeats)
-        else:
-            settings = yaml.load(contents, _TextLoader)
+        with Path(path).expanduser().open("rb") as file:  # given text, YAML's errors quote it, secrets included
+            is_json = path.lower().endswith(".json")
+            settings = json.load(file, object_pairs_hook=_without_repeats) if is_json else yaml.load(file, _TextLoader)
         if not settings or not isinstance(settings, dict):
             raise ValueError("it must hold flags' names with their values, as in `max_steps: 100`")
         settings = _without_repeats((key.replace("-", "_"), value) for key, value in settings.items())

@@ -1,9 +1,9 @@
 """A dataclass's fields as flags, and the values that the command line and --config give them."""
 
-import json
+import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import MISSING, dataclass, fields, is_dataclass, make_dataclass
 from difflib import get_close_matches
 from types import NoneType, UnionType
@@ -157,7 +157,7 @@ def _converted(given: Given, flag: Flag) -> Any:
         raise UsageError(f"{given} has {MASK} in place of a secret. Type {spelled(given.name)} again.")
     if given.value is None and NoneType in flag.kinds:
         return None
-    words = _words(given.value, flag)
+    words = _words(given, flag)
     if flag.is_switch:
         if not words and not given.file:
             return given.name == flag.name
@@ -168,16 +168,18 @@ def _converted(given: Given, flag: Flag) -> Any:
             return tuple(words)
         holder = make_dataclass("Holder", [("value", flag.type)])
         arguments = [f"--value={words[0]}", *words[1:]] if words else ["--value"]
-        with suppress(SystemExit):
-            return tyro.cli(holder, args=arguments, add_help=False, console_outputs=False).value
+        with suppress(SystemExit), redirect_stderr(io.StringIO()):  # console_outputs=False misses a bad value's error
+            return tyro.cli(holder, args=arguments, add_help=False).value
     expected = flag.placeholder if not flag.is_switch else "true or false" if given.file else "no value"
     raise UsageError(f"{given} takes {expected}, and got {' '.join(map(repr, words)) or 'nothing':.200}.")
 
 
-def _words(value: Any, flag: Flag) -> list[Any]:
+def _words(given: Given, flag: Flag) -> list[Any]:
     """A file's value as it would be typed. What has no such form is left as it is, and is refused."""
-    if isinstance(value, dict) and flag.takes_list:
-        return [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in value.items()]
+    if isinstance(value := given.value, dict) and flag.takes_list:
+        if nested := [key for key, each in value.items() if isinstance(each, dict | list)]:  # its numbers are text now
+            raise UsageError(f"{given} is nested too deeply. Write the value of {nested[0]} as JSON in quotes.")
+        return [f"{key}={'null' if each is None else each}" for key, each in value.items()]
     if isinstance(value, dict) and any(get_origin(kind) is dict for kind in flag.kinds):
         return [word for pair in value.items() for word in pair]
     return value if isinstance(value, list) else [] if value is None else [value]
