@@ -30,9 +30,9 @@ ALIGNMENT = 64  # as torch's own buffers
 MAX_SCORES = 2**18  # per head. The attention weights are saved for backward, so longer segments go to SDPA.
 
 # oneDNN and torch's wrapper of it each keep kernels for 1,024 shapes, so with ragged lengths memory grows for hundreds
-# of steps. 256 still hold all of decoding's shapes. Both read their capacity once, at the first product that they run.
+# of steps. With 64, decoding's own shapes are built again in each rollout. Both read this once, at their first product.
 for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(name, "256")
+    os.environ.setdefault(name, "128")
 
 
 class CpuKernels(Kernels):
