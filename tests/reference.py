@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
+SHOWN_IN_RECIPES = ("lean_trainer.builtin", "lean_trainer.recipes.helpers")  # so their names are only listed
 HEAD = """\
 # Reference
 
@@ -66,7 +67,11 @@ def page():
     parts = [HEAD]
     for module, members in public_names().items():
         parts.append(f"## {module}\n")
-        parts += [f"- `{name}{signature(value)}`\\\n  {summary(value)}\n" for name, value in members.items()]
+        if module.startswith(SHOWN_IN_RECIPES):
+            names = ", ".join(f"`{name}`" for name in members)
+            parts.append(f"{importlib.import_module(module).__doc__}\\\n{names}\n")
+        else:
+            parts += [f"`{name}{signature(value)}`\\\n{summary(value)}\n" for name, value in members.items()]
     return "\n".join(parts)
 
 

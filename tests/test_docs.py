@@ -26,7 +26,6 @@ from lean_trainer import TrainConfig, Trainer, builtin
 from lean_trainer.builtin.calculator import calculator_tokenizer
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
-NOT_THE_MANUAL = {"architecture.md", "reference.md"}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 CHAT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct")
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -231,7 +230,7 @@ def test_the_code_names_no_page_that_is_gone():
 
 
 def test_the_manual_is_short():
-    pages = [page for page in ROOT.glob("docs/*.md") if page.name not in NOT_THE_MANUAL]
+    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md"]
     assert len(read("README.md").split()) <= 500
     assert sum(len(read(page).split()) for page in ["README.md", *pages]) <= 9000
     assert [page.name for page in pages if f"(docs/{page.name})" not in read("README.md")] == []

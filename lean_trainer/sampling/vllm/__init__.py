@@ -56,7 +56,9 @@ class Weights:
 
 
 class VLLMSampler:
-    """Weights reach the server through `folder`, which it must see under the same path. Unset: a temporary one.
+    """Samples from a vLLM server that you run.
+
+    Weights reach the server through `folder`, which it must see under the same path. Unset: a temporary one.
 
     A request may take any time, and is sent again once the server has made no progress for `timeout` seconds. So is one
     that is refused as busy, or lost, or garbled, until the server has answered nothing for `retry_seconds`.
