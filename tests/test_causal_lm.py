@@ -156,7 +156,8 @@ def test_a_micro_batch_grows_to_compute_a_long_prompt_once(prompt, limit, comput
 
 def test_a_large_models_micro_batch_does_not_grow():
     qwen_1_5b = transformers.Qwen2Config(hidden_size=1536, intermediate_size=8960, num_hidden_layers=28)
-    assert grown_pack_tokens(qwen_1_5b) < Kernels.micro_batch_tokens
+    with torch.device("meta"):
+        assert grown_pack_tokens(transformers.Qwen2ForCausalLM(qwen_1_5b)) < Kernels.micro_batch_tokens
 
 
 def test_a_loss_function_computes_one_chunk_of_logits_only_once():

@@ -32,3 +32,4 @@ def test_the_probe_calls_no_kernel_that_needs_a_gpu(monkeypatch):
 def test_a_loaded_model_gets_no_kernels_from_the_hub(tmp_path):
     decoder().save_pretrained(tmp_path)
     assert not load_model(tmp_path, strategy=SingleDevice()).use_kernels
+    assert not Learner(type(decoder()).from_pretrained(tmp_path)).model.use_kernels

@@ -50,7 +50,7 @@ class Workload:
         if self.is_grpo:
             length = config.max_episode_tokens or PROMPT_LENGTH + config.max_new_tokens * (config.max_turns or 1)
         self.row_length = min(length, max_positions(model.config.get_text_config(decoder=True)) or length)
-        self.tokens = math.ceil(self._micro_batch_tokens(model.config.get_text_config(decoder=True)) / self.cp)
+        self.tokens = math.ceil(self._micro_batch_tokens(model) / self.cp)
 
     def _settings(self) -> dict[str, Any]:
         """As `TrainConfig.filled` would give them, though it needs the real strategy."""
@@ -64,7 +64,7 @@ class Workload:
             given = self.zero.fill(given, self.data_parallel_size)
         return {name: given[name] or default for name, default in defaults.items()}
 
-    def _micro_batch_tokens(self, text_config: Any) -> int:
+    def _micro_batch_tokens(self, model: Any) -> int:
         """With every row at full length. A row, or a DPO pair, is never split, even if it is over the limits."""
         devices = self.replicas if self.strategy == "dp" else self.data_parallel_size
         smallest = 2 if self.is_dpo else 1
@@ -72,7 +72,7 @@ class Workload:
         rows = min(rows, self.settings["micro_batch_size"] or rows)
         budget = self.config.micro_batch_tokens or max(self.kernels.micro_batch_tokens * self.cp, 2 * self.row_length)
         if self.is_grpo and not self.config.micro_batch_tokens:  # a pack may grow, to hold a long shared prompt once
-            budget = max(budget, min(4 * budget, grown_pack_tokens(text_config)))
+            budget = max(budget, min(4 * budget, grown_pack_tokens(model)))
         return max(smallest * self.row_length, min(budget, rows * self.row_length))
 
 

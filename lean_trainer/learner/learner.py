@@ -19,7 +19,7 @@ from lean_trainer.learner.passes import FastPaths, Pass
 from lean_trainer.models.lora import adapter_off
 from lean_trainer.models.overrides import module_mode
 from lean_trainer.models.quantized import adopt_quantized
-from lean_trainer.models.structure import has_head, is_decoder, is_multimodal, own_config
+from lean_trainer.models.structure import drop_hub_kernels, has_head, is_decoder, is_multimodal, own_config
 from lean_trainer.objectives import CausalLM, ModelLoss
 from lean_trainer.objectives.base import Collate, MicroBatch, MicroBatchLimits, Objective, OutputSpec, WithRouterLoss
 from lean_trainer.objectives.causal_lm import Multimodal
@@ -91,6 +91,7 @@ class Learner:
         self.dropout, self._seed, self._pending = dropout, seed, _Pending()
 
         own_config(model)
+        drop_hub_kernels(model)
         adopt_quantized(model, self.strategy.device)
         self.objective = copy.copy(objective) if objective else default_objective(model)
         self.objective.bind(model, self.strategy, self.dtype)

@@ -85,8 +85,8 @@ class CausalLM(Objective):
         self.head = Head(support.rule, self.kernels)
         self.has_dropout = has_dropout(model)
         self.vocabulary = self.logits_per_token = decoder.get_input_embeddings().weight.shape[0]
-        self.text_config = decoder.config.get_text_config()
-        self.positions = max_positions(self.text_config)
+        self.positions = max_positions(decoder.config.get_text_config())
+        self.grown_tokens = grown_pack_tokens(decoder) if self.packed else 0
 
     def speed_up(self, compiler: Compiler | None) -> Mapping[nn.Module, Callable[..., Any]]:
         self.head = Head(self.support.rule, self.kernels, compiler)
@@ -148,12 +148,11 @@ class CausalLM(Objective):
         share = self.packed and not (self.has_dropout and self.model.training) and not self._adds_router_loss()
         longest = max((len(document.ids) for document in documents), default=0)
         budget = self.token_budget(limits, longest)
-        grown = min(4 * budget, grown_pack_tokens(self.text_config)) if share and not limits.tokens else 0
         plan = plan_packs(
             [document.ids if self.packed else np.empty(longest) for document in documents],
             share=share,
             max_tokens=budget,
-            grown_tokens=grown,
+            grown_tokens=0 if limits.tokens else min(4 * budget, self.grown_tokens),
             max_rows=limits.rows,
             parts=len(self.strategy.devices),
             groups=list(groups.values()),

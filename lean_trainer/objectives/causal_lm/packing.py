@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lean_trainer.kernels.attention import Options, Segments, soft_capped_attention
+from lean_trainer.models.structure import find_blocks
 
 ATTENTION_NAME = "lean_trainer"  # under which transformers knows `_attention`
 # Sharing a shorter prefix costs more, in gathering its keys, than it saves.
@@ -80,11 +81,11 @@ def build_pack(rows: Sequence[np.ndarray], *, share: bool, multiple: int = 1) ->
     return Pack(ids, position_ids, segments), places
 
 
-def grown_pack_tokens(config: Any) -> int:
+def grown_pack_tokens(model: Any) -> int:
     """How far a pack may grow: as many tokens as have `GROWN_ACTIVATION_BYTES` of fp32 activations, in a Llama."""
-    width = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * width
-    return GROWN_ACTIVATION_BYTES // (4 * config.num_hidden_layers * (10 * width + 4 * int(np.max(inner))))
+    width, layers = model.get_input_embeddings().weight.shape[1], len(find_blocks(model)) or 1
+    inner = getattr(model.config.get_text_config(), "intermediate_size", None) or 4 * width  # may be a list, by layer
+    return GROWN_ACTIVATION_BYTES // (4 * layers * (10 * width + 4 * int(np.max(inner))))
 
 
 def plan_packs(
