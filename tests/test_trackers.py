@@ -7,6 +7,7 @@ import struct
 from unittest import mock
 
 import pytest
+from episodes import Seeded, trainer_for
 from helpers import Regressor, regression_rows
 from resumable import without_curves
 
@@ -101,6 +102,15 @@ def test_mlflows_own_choice_of_experiment_holds():
     fit("mlflow", 2)
     assert len(mlflow.search_runs(experiment_names=["mine"], output_format="list")) == 1
     assert mlflow.get_experiment_by_name("lean_trainer") is None
+
+
+def test_mlflow_takes_grpos_rewards_and_one_that_has_no_name():
+    import mlflow
+
+    options = {"max_steps": 1, "output_dir": "run", "report_to": ("mlflow",)}
+    trainer_for(rewards=lambda prompts: [0.5] * len(prompts), sampler=Seeded(), **options).fit()
+    (run,) = mlflow.search_runs(experiment_names=["lean_trainer"], output_format="list")
+    assert run.data.metrics["reward"] == run.data.metrics["reward__lambda_"] == 0.5
 
 
 def test_a_tracker_that_cannot_start_is_named():

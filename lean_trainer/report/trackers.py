@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from lean_trainer.runtime.private import trackers_without_state
 logger = logging.getLogger("lean_trainer")
 Log = Callable[[dict[str, Any], int], object]
 PROJECT = "lean_trainer"
+# MLflow refuses a name such as <lambda>, and its file store can't hold both `reward` and `reward/NAME`.
+NOT_IN_MLFLOW_NAMES = re.compile(r"[^\w. -]")
 WANDB_EXIT_CODES = {"FINISHED": 0, "FAILED": 1, "KILLED": 255}  # the last is what W&B itself gives a Ctrl-C
 
 
@@ -99,7 +102,8 @@ def _mlflow(folder: RunFolder, settings: dict[str, Any], run_id: str | None) -> 
     mlflow.set_tags({name: value for name, value in settings.items() if logged.get(name, str(value)) != str(value)})
 
     def log(values: dict[str, Any], step: int) -> None:
-        mlflow.log_metrics({name: value for name, value in values.items() if isinstance(value, int | float)}, step=step)
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        mlflow.log_metrics({NOT_IN_MLFLOW_NAMES.sub("_", name): value for name, value in numbers.items()}, step=step)
 
     return Tracker(log, mlflow.end_run, run.info.run_id)
 
