@@ -224,6 +224,25 @@ def test_bare_values_get_the_types_of_a_schema_that_pydantic_wrote():
     assert seen[0]["tool_calls"][0]["function"]["arguments"] == {"room": {"beds": 2}, "floor": "1"}
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": None},
+        {"properties": {"room": {"enum": None}}},
+        {"properties": {"room": {"$ref": "#/$defs/Any"}}, "$defs": {"Any": True}},
+    ],
+)
+def test_a_schema_that_cant_be_read_leaves_a_bare_value_as_text(parameters):
+    tools, seen = [{"type": "function", "function": {"name": "today", "parameters": parameters}}], []
+
+    async def agent(policy, row):
+        seen.append(await policy.chat(row["prompt"], tools=tools))
+
+    reply = xml("<parameter=room>\n2\n</parameter>\n</function>\n") + "<|im_end|>"
+    play("qwen3_5_think", Says(tokenizer_of("qwen3_5_think"), reply), agent=agent)
+    assert seen[0]["tool_calls"][0]["function"]["arguments"] == {"room": "2"}
+
+
 @pytest.mark.parametrize("name", ["llama3_1", "gptoss"])
 def test_a_fresh_context_may_be_in_openais_wire_format(name):
     call = {"id": "call_1", "type": "function", "function": {"name": "today", "arguments": {"a": 1}}}

@@ -143,7 +143,11 @@ def _typed(value: Any, key: str, parameters: dict[str, Any]) -> Any:
 
     pydantic puts a nested object behind a `$ref`, and Qwen3-Coder's first template writes lists as Python does.
     """
-    if isinstance(value, str) and not _allows_text(parameters.get("properties", {}).get(key), parameters):
+    try:
+        is_text = _allows_text(parameters["properties"][key], parameters)
+    except (LookupError, TypeError, AttributeError, RecursionError):  # an agent's schema may be anything
+        is_text = True
+    if isinstance(value, str) and not is_text:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -152,8 +156,6 @@ def _typed(value: Any, key: str, parameters: dict[str, Any]) -> Any:
 
 
 def _allows_text(schema: Any, parameters: dict[str, Any]) -> bool:
-    if not isinstance(schema, dict):
-        return True
     schema = parameters.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
     if any(isinstance(choice, str) for choice in schema.get("enum", ())) or "string" in schema.get("type", ()):
         return True
