@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from command import run
+from families import tiny
 from helpers import (
     Regressor,
     decoder,
@@ -78,6 +79,26 @@ def test_a_models_own_loss_has_a_standard_error_too():
     assert tuple(supervised(model, rows, eval_only=True).fit().values()) == pytest.approx(expected, rel=1e-5)
 
 
+def test_rows_with_images_are_scored_by_the_models_own_loss():
+    model = tiny("LlavaForConditionalGeneration")
+    vision = model.config.vision_config
+    image = [model.config.image_token_id] * (vision.image_size // vision.patch_size) ** 2
+    pixels = {"pixel_values": torch.ones(3, vision.image_size, vision.image_size)}
+    rows = [{"input_ids": [*image, 5, last], "labels": [-100] * (len(image) + 1) + [last]} | pixels for last in (6, 7)]
+    losses = [model(**{key: torch.as_tensor(value)[None] for key, value in row.items()}).loss.item() for row in rows]
+    results = supervised(model, rows, eval_only=True).fit()
+    assert tuple(results.values()) == pytest.approx(mean_and_error(losses), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "unused"),
+    [({}, "group_size, temperature."), ({"eval_samples": 2}, "group_size."), ({"eval_temperature": 1}, "temperature.")],
+)
+def test_trainings_sampling_settings_are_named_if_they_go_unused(options, unused, capsys):
+    grpo(eval_only=True, temperature=0.7, **options).fit()
+    assert f" {unused}\n" in capsys.readouterr().err
+
+
 def test_grpo_keeps_every_completion_and_takes_the_error_over_rows(tmp_path, capsys):
     trainer = grpo(eval_only=True, eval_samples=5, kl_coefficient=0.1, output_dir=str(tmp_path))
     results, lines = trainer.fit(), lines_of(tmp_path / "evaluations/1/completions.jsonl")
@@ -89,7 +110,7 @@ def test_grpo_keeps_every_completion_and_takes_the_error_over_rows(tmp_path, cap
     assert json.loads((tmp_path / "evaluations/1/results.json").read_text())["results"] == results
     assert trainer.reference is None and trainer.strategy.optimizer is None
     printed = capsys.readouterr()
-    assert f"{mean:.4g} ± {error:.2g}" in printed.out and "go unused: kl_coefficient." in printed.err
+    assert f"{mean:.4g} ± {error:.2g}" in printed.out and "go unused: kl_coefficient, group_size." in printed.err
 
 
 def test_dpo_is_scored_against_the_reference_that_it_is_given():
@@ -268,6 +289,15 @@ def test_settings_that_would_be_ignored_are_refused():
 )
 def test_pass_at_k_is_only_for_a_reward_that_can_be_passed(score, options, expected):
     assert grpo(lambda level: [score] * len(level), eval_samples=2, **options).evaluate().get("pass_at_2") == expected
+
+
+@pytest.mark.parametrize(
+    ("scores", "weights", "expected"),
+    [((1, -0.01), (), None), ((1, 1), (0.7, 0.2), None), ((0, 0.5), (1, 0.2), 0)],
+)
+def test_pass_at_k_looks_at_all_the_rewards_and_their_weights(scores, weights, expected):
+    rewards = [lambda level, score=score: [score] * len(level) for score in scores]
+    assert grpo(rewards, eval_samples=2, reward_weights=weights).evaluate().get("pass_at_2") == expected
 
 
 def test_every_evaluation_of_a_run_logs_the_same_samples(tmp_path):

@@ -74,11 +74,6 @@ class GRPOConfig(TrainConfig):
 
     FREE = TrainConfig.FREE | {"sampler_cache_gib", "reward_timeout", "step_timeout", "eval_samples", "pass_reward"}
     FREE |= {"eval_temperature", "eval_top_p", "eval_top_k"}
-    FOR_TRAINING = (
-        *TrainConfig.FOR_TRAINING,
-        *("max_refills", "max_lag", "loss", "advantages", "scale_advantages", "clip_low", "clip_high"),
-        *("kl_coefficient", "updates_per_rollout", "mask_cut_off", "importance_cap"),
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +109,21 @@ class GRPOConfig(TrainConfig):
             raise UsageError(f"eval_top_p must be above 0 and at most 1, not {self.eval_top_p}.")
         if self.eval_temperature == 0 and (self.eval_samples > 1 or self.eval_truncation):
             raise UsageError("eval_temperature 0 is greedy, so eval_samples, eval_top_p and eval_top_k can't apply.")
+
+    @property
+    def unused_by_evaluation(self) -> tuple[str, ...]:
+        return (
+            *super().unused_by_evaluation,
+            *("max_refills", "max_lag", "loss", "advantages", "scale_advantages", "clip_low", "clip_high"),
+            *("kl_coefficient", "updates_per_rollout", "mask_cut_off", "importance_cap", "group_size"),
+            *(() if self.temperature == self.temperature_in_evaluation else ("temperature",)),
+        )
+
+    @property
+    def temperature_in_evaluation(self) -> float:
+        if self.eval_temperature is not None:
+            return self.eval_temperature
+        return self.temperature if self.eval_samples > 1 or self.eval_truncation else 0.0
 
     @property
     def eval_truncation(self) -> dict[str, Any]:

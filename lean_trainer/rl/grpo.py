@@ -163,20 +163,19 @@ class GRPO(Algorithm):
     def evaluate(self, rows: Any) -> dict[str, float]:
         """The mean rewards of `eval_samples` episodes of each row. By default that is one greedy episode."""
         config, size, groups = self.config, self.config.eval_samples, []
-        temperature, truncation = config.eval_temperature, config.eval_truncation
-        if temperature is None:
-            temperature = config.temperature if size > 1 or truncation else 0.0
         with waiting_for_generators(self.run.stop_request.interruptible):
             batches = self.run.batches(rows, size=max(1, config.batch_size * config.group_size // size))
             self._queue.send_weights()
             for batch in batches:
                 seeded = seeded_rows(batch.numbers, batch.rows, key=(config.seed,))
-                groups += self._queue.sample_now(seeded, size, temperature, **truncation)
+                groups += self._queue.sample_now(
+                    seeded, size, config.temperature_in_evaluation, **config.eval_truncation
+                )
         if not groups:
             raise UsageError("The evaluation data has no rows.")
         if self._is_eval_data(rows):
             self.run.log_completions(evaluation_lines(groups, keep_all=config.eval_only), step=self.run.step)
-        metrics = evaluation_metrics(groups, config, with_turns=self.rollouts.has_turns)
+        metrics = evaluation_metrics(groups, config, self.rollouts.rewards.weights, with_turns=self.rollouts.has_turns)
         if config.eval_only and "reward" not in metrics:
             cause = groups[0][0].error or "no reward function gave a number"
             raise TrainingError(f"No episode was scored. In the first, {cause}.")

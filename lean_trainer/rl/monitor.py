@@ -1,7 +1,8 @@
 """What is logged of a rollout, and the warnings for a run that goes on without learning what it should."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from statistics import fmean
 from typing import Any
@@ -57,20 +58,30 @@ def _scores(groups: Sequence[Group], name: str | None) -> list[list[float]]:
     return [[floor if score is None else score for score in row] for row in rows] if known else []
 
 
-def evaluation_metrics(groups: Sequence[Group], config: GRPOConfig, *, with_turns: bool) -> dict[str, float]:
+def evaluation_metrics(
+    groups: Sequence[Group], config: GRPOConfig, weights: Mapping[str, float], *, with_turns: bool
+) -> dict[str, float]:
     """`summarize`, and pass@k for a reward that can be passed. With `eval_only`, the standard errors too."""
     measures, scores = summarize(groups, with_turns=with_turns), scores_by_row(groups)
     if config.eval_samples > 1:
         name, mark = f"pass_at_{config.eval_samples}", config.pass_reward
         passed = [any(each.reward is not None and each.reward >= mark for each in group) for group in groups]
         is_asked_for = config.is_set("pass_reward") or (config.keep_best or "").endswith(name)
-        # No pass at all is a result if a reward is right or wrong. It says nothing of a probability, which is never 1.
-        is_binary = any(rows and set(chain.from_iterable(rows)) <= {0, 1} for rows in scores.values())
-        if any(passed) or is_asked_for or is_binary:
+        if any(passed) or is_asked_for or _best_total(scores, weights) >= mark:
             measures[name], scores[name] = fmean(passed), [[float(each)] for each in passed]
     for name, rows in scores.items() if config.eval_only else ():
         measures[f"{name}_stderr"] = standard_error([*map(sum, rows)], [*map(len, rows)]) if rows else None
     return {name: value for name, value in measures.items() if value is not None}
+
+
+def _best_total(scores: dict[str, list[list[float]]], weights: Mapping[str, float]) -> float:
+    """A reward that is right or wrong may give 0 or 1. Any other, such as a probability, gives what it was seen to."""
+    best = []
+    for name, rows in scores.items():
+        if name != "reward" and (seen := set(chain.from_iterable(rows))):
+            weight = weights.get(name.removeprefix("reward/"), 1.0)
+            best.append(max(weight * score for score in ({0, 1} if seen <= {0, 1} else seen)))
+    return math.fsum(best)
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -103,14 +103,6 @@ class TrainConfig:
         | {"merge_lora", "export_dtype", "save_buffer_gib", "eval_only"}
     )
 
-    # An evaluation by itself has no use for these.
-    FOR_TRAINING: ClassVar[tuple[str, ...]] = (
-        *("epochs", "max_steps", "shuffle", "lr", "schedule", "warmup", "warmup_shape", "warmup_lr", "final_lr"),
-        *("optim", "betas", "eps", "weight_decay", "max_grad_norm", "activation_checkpointing", "eval_every"),
-        *("save_every", "keep_last", "keep_best", "save_buffer_gib", "merge_lora", "export_dtype", "accept_changes"),
-        "report_to",
-    )
-
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         config = super().__new__(cls)
         vars(config)["_keywords"] = set(keywords)  # `__init__` can't tell a default from the same value passed in
@@ -141,6 +133,15 @@ class TrainConfig:
     def epoch_limit(self) -> int | None:
         """None if only `max_steps` ends the run."""
         return self.epochs or (None if self.max_steps else 1)
+
+    @property
+    def unused_by_evaluation(self) -> tuple[str, ...]:
+        return (
+            *("epochs", "max_steps", "shuffle", "lr", "schedule", "warmup", "warmup_shape", "warmup_lr", "final_lr"),
+            *("optim", "betas", "eps", "weight_decay", "max_grad_norm", "activation_checkpointing", "eval_every"),
+            *("save_every", "keep_last", "keep_best", "save_buffer_gib", "merge_lora", "export_dtype"),
+            *("accept_changes", "report_to"),
+        )
 
     def require_at_least(self, least: float, *names: str) -> None:
         for name in names:

@@ -38,7 +38,7 @@ def evaluate_alone(run: Run, reporter: Reporter, evaluate: Callable[[], Record],
     """Print what `evaluate` returns, and keep it with the completions and the `settings` that it depends on."""
     config, ranks, model = run.config, run.strategy.ranks, _origin(run.learner.model)
     run.say(f"Evaluating {model or 'the model as it was built'}.")
-    if unused := [name for name in config.FOR_TRAINING if config.is_set(name)]:
+    if unused := [name for name in config.unused_by_evaluation if config.is_set(name)]:
         run.say(f"Nothing is trained, so these settings go unused: {', '.join(unused)}.")
     folder = None
     if config.output_dir:

@@ -12,6 +12,7 @@ from lean_trainer.errors import UsageError
 from lean_trainer.learner.learner import Output
 from lean_trainer.learner.passes import balanced_share
 from lean_trainer.objectives.base import row_length
+from lean_trainer.objectives.rows import OTHER_INPUTS, OTHER_TARGETS, first_present
 from lean_trainer.trainer.algorithm import Algorithm, Record, Run
 from lean_trainer.trainer.evaluation import standard_error
 
@@ -45,12 +46,14 @@ class Supervised(Algorithm):
         seen: list[Any] = []
         for batch in self._batches(rows):
             with self._own_rows(batch, "the evaluation data") as share:
-                if self.run.config.eval_only and self.objective.gives_logprobs:
+                if self.run.config.eval_only and self._is_loss_of_logprobs(batch):
                     own = [(-each.double().sum().item(), len(each)) for each in self.learner.logprobs(share)]
-                    losses = by_row = by_row + self._in_data_order(batch, own)
+                    in_order = self._in_data_order(batch, own)
+                    losses += in_order
+                    by_row += in_order
                 else:
                     losses.append(self._summed_loss(share))
-                    # Such an objective gives only a batch's loss, so the standard error takes a pass for each row.
+                    # The objective gives only a batch's loss, so the standard error takes a pass for each row.
                     for row in self._in_data_order(batch, share) if self.run.config.eval_only else ():
                         by_row.append(self._summed_loss(self.strategy.shard([row])))
             if self.metrics:
@@ -63,6 +66,12 @@ class Supervised(Algorithm):
             results["loss_stderr"] = standard_error(*zip(*by_row, strict=True))
         metrics = self.metrics(predictions, seen) if self.metrics else {}
         return results | {name: float(value) for name, value in metrics.items()}
+
+    def _is_loss_of_logprobs(self, batch: Batch) -> bool:
+        """Not so if a row has an image, say. Every rank has read such an objective's whole batch, so they agree."""
+        columns = (*OTHER_INPUTS, *OTHER_TARGETS)
+        is_plain = not any(isinstance(row, Mapping) and first_present(row, columns) for row in batch.rows)
+        return self.objective.gives_logprobs and is_plain
 
     def _summed_loss(self, rows: Sequence[Any]) -> tuple[float, float]:
         result = self.learner.evaluate(rows)
