@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 import pkgutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from unittest import mock
 
 from shortcuts import shortcuts
@@ -13,6 +13,7 @@ gc.disable()
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
 import lean_trainer  # noqa: E402
 
@@ -20,13 +21,15 @@ LIBRARIES = ["datasets", "hypothesis", "matplotlib.figure", "peft", "pytest", "s
 LIBRARIES += ["torch._inductor.compile_fx", "torch.distributed.launcher", "typeguard"]
 OURS = [each.name for each in pkgutil.walk_packages(lean_trainer.__path__, "lean_trainer.")]
 for name in LIBRARIES + [name for name in OURS if not name.endswith(("__main__", "math_worker"))]:
-    importlib.import_module(name)
+    with suppress(ModuleNotFoundError):  # `make gpu` runs on whatever a machine has
+        importlib.import_module(name)
 for family in ("AutoModelForCausalLM", "AutoTokenizer", "GPT2LMHeadModel", "LlamaForCausalLM", "Qwen3ForCausalLM"):
     getattr(transformers, family)
+get_checkpoint_conversion_mapping("llama")  # the first call builds the table of all families
 
 # DeepSpeed picks its device as it is imported, and a process that has touched CUDA can't be forked.
 if torch.version.cuda is None:
-    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"), suppress(ModuleNotFoundError):
         importlib.import_module("deepspeed")
 
 for_good = ExitStack()
