@@ -33,7 +33,8 @@ def on_ranks(function, layout, *arguments):
 
 def groups_of(agent, sampler=None, rows=ROWS[:2], own_tokenizer=None, **options):
     own_tokenizer = own_tokenizer or tokenizer()
-    model = decoder(vocab_size=max(131, len(own_tokenizer)), **ENDS_OFTEN if sampler is None else {})
+    ending = ENDS_OFTEN if sampler is None else {"eos_token_id": own_tokenizer.eos_token_id}
+    model = decoder(vocab_size=max(131, len(own_tokenizer)), **ending)
     config = GRPOConfig(**{"group_size": 2, "max_new_tokens": 5} | options)
     rollouts = Rollouts(model, config, tokenizer=own_tokenizer, agent=agent, sampler=sampler)
     return rollouts.sample(Learner(model), rows, step=0)
