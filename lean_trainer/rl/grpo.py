@@ -248,7 +248,9 @@ class GRPO(Algorithm):
 
 
 class GRPOTrainer(Trainer):
-    """Rows have a `prompt`, as text or messages. Their other columns reach the rewards as keywords.
+    """A `Trainer` for GRPO: it samples a group of episodes for each row, and learns from their rewards.
+
+    Rows have a `prompt`, as text or messages. Their other columns reach the rewards as keywords.
 
     An episode is one reply, unless there is an `agent(policy, row)`, an `environment` whose `step(reply)` returns a
     `Turn`, or `tools`, which are plain functions. `advantages(group)`, `loss(logprobs, tokens)`, `keep(group)` and a
