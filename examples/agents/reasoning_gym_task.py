@@ -1,4 +1,4 @@
-"""Train SmolLM2-135M on a Reasoning Gym task, through OpenAI's client. It takes minutes on a CPU.
+"""Train SmolLM2-135M on a Reasoning Gym task, through OpenAI's client. It takes under half an hour on a CPU.
 
 python examples/agents/reasoning_gym_task.py
 
@@ -17,7 +17,7 @@ from lean_trainer.rl import GRPOConfig, GRPOTrainer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = reasoning_gym.create_dataset("needle_haystack", seed=0, size=10_000, min_num_statements=4, max_num_statements=4)
 # With fewer prompts in a step or a higher rate, it may settle on always naming the first or the last person.
-SETTINGS = {"lr": 1e-5, "batch_size": 16, "group_size": 6, "max_new_tokens": 5, "max_steps": 48, "eval_every": 12}
+SETTINGS = {"lr": 1e-5, "batch_size": 16, "group_size": 6, "max_new_tokens": 5, "max_steps": 36, "eval_every": 12}
 
 
 async def agent(policy, row):
