@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXAMPLES := $(VENV)/examples
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 GPU_PARTS := gpu-tests gpu-rl gpu-sft gpu-hf-compile gpu-extras
 # Seconds for each part. The benchmarks stop by themselves and write their report; `timeout` is there in case they don't.
 GPU_BUDGET ?= 440

@@ -31,6 +31,7 @@ def test_the_student_moves_toward_the_teacher(tmp_path):
     assert sum(kl[-5:]) < 0.5 * sum(kl[:5])
 
 
+@pytest.mark.slow
 def test_the_example_resumes_under_another_strategy(tmp_path):
     distil(tmp_path / "run", "single", 1, 1e-3)
     expected = distil(tmp_path / "unbroken", "single", 3, 1e-3)

@@ -4,15 +4,12 @@ import json
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from helpers import decoder, token_rows
 from torch.utils.flop_counter import FlopCounterMode
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from benchmarks import __main__ as command
 from benchmarks import inputs, judging, peers, report

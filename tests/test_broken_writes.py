@@ -89,9 +89,8 @@ def fail_each(folders, layout, rank, writes):
     return errors
 
 
-@pytest.mark.parametrize(
-    ("layout", "rank"), [("single", 0), *(pytest.param("ddp2", rank, marks=slow) for rank in (0, 1))]
-)
+@slow
+@pytest.mark.parametrize(("layout", "rank"), [("single", 0), ("ddp2", 0), ("ddp2", 1)])
 def test_each_write_of_a_run_fails_in_turn(tmp_path, layout, rank):
     ranks = LAYOUTS[layout][0]
     writes = run_ranks(ranks, list_writes, tmp_path / "unbroken", layout)[rank]

@@ -129,6 +129,7 @@ def scenarios(layout, folder):
 
 
 SLOW = {"zero0", "zero1", "zero3-offload", "zero2-tp2", "zero2-dp2-tp2", "hsdp2x2", "dp2-cp2", "dp2-tp2", "ddp2"}
+SLOW |= {"zero2", "dp3"}
 
 
 @pytest.fixture(

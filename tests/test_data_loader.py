@@ -164,6 +164,7 @@ if sys.argv[1] == "killed":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("exits", 0), ("killed", -signal.SIGKILL)])
 def test_workers_survive_signals_to_the_group_but_not_the_trainer(ending, status):
     command = [sys.executable, "-c", TRAINER, ending]

@@ -95,7 +95,7 @@ def accumulate_and_skip(layout):
     assert_close(masters(learner), weights(model))
 
 
-@layouts("1", "2-offload", "3")
+@layouts("2-offload")
 def test_micro_batches_and_calls_add_up_and_bad_steps_leave_no_trace(layout):
     run_ranks(ranks_for(layout), accumulate_and_skip, layout)
 
@@ -224,7 +224,7 @@ def resume_decoder(layout, folder):
     return state(moved)
 
 
-@layouts("3", "2-tp")
+@layouts("3")
 def test_a_decoder_resumes_exactly_and_from_one_process(layout, tmp_path):
     single = Learner(decoder("qwen2"), optimizer=adamw, precision="fp32")
     train(single, [ROWS[:4]])

@@ -95,8 +95,10 @@ def dry_run(layout, depth):
     return *sizes, sum(updated), count.peaks
 
 
-@pytest.mark.parametrize("depth", [2, pytest.param(80, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+# All 80 layers take a minute. test_peaks.py shows for each engine that nothing else grows with the depth.
+@pytest.mark.parametrize(
+    ("layout", "depth"), [*((name, 2) for name in LAYOUTS), pytest.param("fsdp2", 80, marks=pytest.mark.slow)]
+)
 def test_a_70b_llama_takes_a_step_as_one_of_64_ranks(layout, depth):
     ((total, block, updated, peaks),) = run_ranks(1, dry_run, layout, depth, deadline=600)
     print(layout, {phase: f"{peak / GIB:.1f} GiB" for phase, peak in peaks.items()})

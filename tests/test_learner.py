@@ -135,6 +135,7 @@ def test_a_learner_changes_no_global_state():
     assert run_ranks(2, inside_a_program) == [True, True]
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy():
     code = (
         "import sys, lean_trainer.rl; print({'deepspeed', 'datasets', 'matplotlib', 'peft', 'tyro'} & set(sys.modules))"

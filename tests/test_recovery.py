@@ -18,7 +18,9 @@ from lean_trainer.learner.learner import _Pending
 
 ALL = {name: layout for name, layout in LAYOUTS.items() if not name.startswith("zero")}
 ALL |= {f"zero{name}": (ranks_for(name), partial(zero, name)) for name in ZERO_LAYOUTS}
-QUICK = ("single", "ddp2", "fsdp2", "zero2")
+QUICK = ("single", "ddp2", "zero2")
+# These discard their gradients with the same code as a layout that is tested.
+COVERED = {"ddp3", "hsdp2x2", "dp2-cp2", "tp2", "zero0-tp", "zero1-tp", "zero1-offload"}
 BATCHES = batches_of(token_rows(32), 8)
 
 
@@ -65,7 +67,9 @@ def steps_with_faults(make_strategy, precision, recompute):
     return norms, dict(learner.named_weights())
 
 
-@pytest.mark.parametrize("layout", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in ALL])
+@pytest.mark.parametrize(
+    "layout", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in ALL if n not in COVERED]
+)
 def test_a_step_redone_after_a_fault_gives_the_plain_result(layout):
     model = decoder("qwen2")
     _, norms = plain_train(model, BATCHES, adamw)

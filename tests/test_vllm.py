@@ -89,7 +89,7 @@ def before_and_after_a_step(layout, url, folder):
     return results
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", pytest.param("zero3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["fsdp2", "zero3"])  # not marked slow, or that step would ask for a real server
 def test_logprobs_equal_the_trainers_before_and_after_a_sync(server, layout, tmp_path):
     old, new = llama(1), llama(1)
     plain_train(new, [ROWS], sgd)
