@@ -54,9 +54,15 @@ HELD_OUT_SUBJECTS = (
 )
 
 
-def training_rows(seed: int) -> list[dict[str, str]]:
-    openings = [" ".join(parts) for parts in product(LEADS, SUBJECTS)]
-    return [{"prompt": text} for text in random.Random(seed).choices(openings, k=PROMPTS * MAX_STEPS)]
+def training_rows(seed: int, tokenizer: Any) -> list[dict[str, str]]:
+    """A step's openings have equally many tokens. TRL would pad them on the left and pass no position ids, which
+    shifts GPT-2's absolute positions, and it would then need several times the steps.
+    """
+    lengths = {text: len(tokenizer.encode(text)) for text in map(" ".join, product(LEADS, SUBJECTS))}
+    generator, rows = random.Random(seed), []
+    for length in generator.choices(list(lengths.values()), k=MAX_STEPS):
+        rows += generator.choices([text for text in lengths if lengths[text] == length], k=PROMPTS)
+    return [{"prompt": text} for text in rows]
 
 
 def load_policy() -> tuple[Any, Any]:
@@ -129,7 +135,7 @@ def lean(model: Any, tokenizer: Any, curve: Curve, seed: int) -> None:
         model,
         GRPOConfig(**sizes, lr=LR, kl_coefficient=KL_COEFFICIENT, seed=seed, shuffle=False),
         tokenizer=tokenizer,
-        train_data=training_rows(seed),
+        train_data=training_rows(seed, tokenizer),
         rewards=RewardModel(JUDGE, strategy=strategy, label="POSITIVE"),
         strategy=strategy,
         callbacks=[lambda *_: curve.tick()],
@@ -170,7 +176,7 @@ def trl(model: Any, tokenizer: Any, curve: Curve, seed: int) -> None:
             report_to="none",
             **dict.fromkeys(recomputing | {"gradient_checkpointing"}, False),
         )
-        rows = Dataset.from_list(training_rows(seed))
+        rows = Dataset.from_list(training_rows(seed, tokenizer))
         options = {"processing_class": tokenizer, "callbacks": [Clock()]}
         trl.GRPOTrainer(model, curve.positive, config, train_dataset=rows, **options).train()
 
