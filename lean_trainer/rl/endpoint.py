@@ -248,7 +248,7 @@ def _message(given: Json) -> Message:
         if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
             raise Refusal("A message may hold only text: no image, audio or file.", param="messages")
         content = "".join(part["text"] for part in parts)
-    message = {"role": role, "content": content} | _only(given, "name", "reasoning_content", "tool_call_id")
+    message: Message = {"role": role, "content": content} | _only(given, "name", "reasoning_content", "tool_call_id")
     for call in _items(given.get("tool_calls", []), "tool_calls"):
         function = _only(_fields(call.get("function"), "A tool call's function"), "name", "arguments")
         message.setdefault("tool_calls", []).append(_only(call, "id", "type") | {"function": function})
