@@ -53,6 +53,22 @@ def settings(words="", **files):
     return json.loads(Path("got.json").read_text())
 
 
+WITH_AN_ALGORITHM = """
+from helpers import Regressor, regression_rows
+from lean_trainer import Algorithm, TrainConfig as Config, Trainer
+
+class Mine(Algorithm):
+    def learn(self, batches):
+        return self.run.learner.forward_backward(next(batches).rows)
+
+    def learning_settings(self):
+        return {"teacher": "a hash"}
+
+def main(config, strategy):
+    Trainer(Regressor(), config, algorithm=Mine(), train_data=regression_rows(4), strategy=strategy).fit()
+"""
+
+
 def help_of(recipe, flag, capsys):
     """Each flag's entry, in the order shown."""
     capsys.readouterr()
@@ -227,6 +243,14 @@ def test_a_runs_own_config_repeats_it(command):
     one, two = (json.loads(Path(folder, "config.json").read_text()) for folder in ("one", "two"))
     assert two == one | {"output_dir": "two"}
     assert_close(load_file("two/final/model.safetensors"), load_file("one/final/model.safetensors"), 0)
+
+
+def test_what_an_algorithm_adds_to_a_runs_config_is_not_taken_for_a_flag():
+    Path("mine.py").write_text(WITH_AN_ALGORITHM)
+    run(["mine.py", "--lr=0.25", "--output-dir=one"])
+    run(["mine.py", "--config=one/config.json", "--output-dir=two"])
+    one, two = (json.loads(Path(folder, "config.json").read_text()) for folder in ("one", "two"))
+    assert one["teacher"] == "a hash" and two == one | {"output_dir": "two"}
 
 
 @pytest.mark.parametrize(

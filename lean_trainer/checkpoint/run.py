@@ -51,6 +51,7 @@ class Notes:
     comparable_from: int = 0  # the first step that was evaluated as the run now is
     final: list[Any] | None = None  # the step that final/ is from, and the settings that it was exported with
     tracker_runs: dict[str, str] = field(default_factory=dict)  # the run's id in W&B or MLflow
+    derived: list[str] = field(default_factory=list)  # the keys of config.json that are no field of the run's config
 
 
 class RunFolder:

@@ -81,6 +81,9 @@ def _settings_of_run(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("instruction", "") is None:  # an earlier release's way to ask for the recipe's own
         del stored["instruction"]
     left_out = NOT_SETTINGS | set(ADAM if "optimizer" in stored else ())  # the recipe passed its own optimizer
+    match stored:
+        case {"folder": {"derived": [*names]}}:  # such as the `learning_settings` of a user's algorithm
+            left_out |= set(map(str, names))
     settings = {RENAMED.get(name, name): value for name, value in _as_text(stored).items()}
     return {
         name: value

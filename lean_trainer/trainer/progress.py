@@ -110,6 +110,7 @@ class Saver:
         if self.folder is None:
             return
         progress, is_set = self.progress, self.config.is_set("keep_last")
+        self.folder.notes.derived = sorted(config.keys() - self.config.settings().keys())
         self.folder.begin(config, step=progress.step, is_evaluated=progress.is_evaluated, keep_last_is_set=is_set)
         if self.config.keep_best and self._saved:
             self.folder.restore_best(self.algorithm.learners, self.export)
