@@ -1,5 +1,6 @@
 """Runs that earlier releases wrote go on. Never edit these fixtures: they stand for what users have."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -64,7 +65,7 @@ class Counting:
         ]
 
 
-def small_grpo(folder, **more):
+def small_grpo(folder, eval_data=None, **more):
     def spread(completion_ids):
         return [sum(ids) % 7 for ids in completion_ids]
 
@@ -73,7 +74,8 @@ def small_grpo(folder, **more):
     config = GRPOConfig(output_dir=str(folder), optim="sgd", lr=0.5, shuffle=False, **options, **more)
     model = decoder("qwen2", **shape)
     rows = [{"prompt": text} for text in ("One?", "Two?", "Six?", "A?")]
-    return GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=spread, train_data=rows, sampler=Counting())
+    data = {"train_data": rows, "eval_data": eval_data}
+    return GRPOTrainer(model, config, tokenizer=tokenizer(), rewards=spread, sampler=Counting(), **data)
 
 
 def test_a_grpo_checkpoint_in_the_middle_of_a_rollout_goes_on(tmp_path, capsys):
@@ -82,3 +84,13 @@ def test_a_grpo_checkpoint_in_the_middle_of_a_rollout_goes_on(tmp_path, capsys):
     screen = capsys.readouterr().err
     assert "Resuming from step 1" in screen and "no correction for the sampler's mismatch, and goes on so" in screen
     assert_close(resumed, fit(small_grpo(tmp_path / "unbroken", importance_cap=0)))
+
+
+def test_a_best_model_from_before_evaluation_had_a_temperature_is_not_compared_with_sampled_results(tmp_path):
+    options = {"eval_data": [{"prompt": "Ten?"}], "keep_best": "max:eval_reward"}
+    fit(small_grpo(tmp_path, max_steps=1, **options))
+    stored = json.loads((tmp_path / "config.json").read_text())
+    older = {name: value for name, value in stored.items() if not name.startswith(("eval_temperature", "eval_top"))}
+    (tmp_path / "config.json").write_text(json.dumps(older))
+    fit(small_grpo(tmp_path, max_steps=2, eval_temperature=0.6, **options))
+    assert (tmp_path / "earlier-1-best").is_dir()

@@ -40,6 +40,8 @@ def as_stored(settings: Mapping[str, Any]) -> Settings:
         plain["environment_name"] = None
     if {"beta", "lora_rank"} <= plain.keys() and not plain.get("template_arguments"):
         plain.pop("template_arguments", None)  # the dpo recipe once stored none. Its rows are compared as tokens.
+    if "eval_samples" in plain:  # GRPO's evaluation once had no sampling settings of its own
+        plain = {"eval_temperature": None, "eval_top_p": 1.0, "eval_top_k": 0} | plain
     # A hash is no secret, even that of a reward named `check_password`.
     return masked_settings(plain) | {name: plain[name] for name in BY_CONTENT if name in plain}
 
