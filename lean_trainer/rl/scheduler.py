@@ -1,7 +1,6 @@
 """Runs one rank's episodes at the same time, each as a coroutine, and passes their calls to the sampler."""
 
 import asyncio
-import bisect
 import itertools
 import math
 import time
@@ -18,7 +17,7 @@ from lean_trainer.rl.policy import Call, Endpoint, LimitReached, Order, Policy, 
 from lean_trainer.rl.transcript import BadCall, Exchange, Transcript
 from lean_trainer.runtime.threads import EventLoop, place_in
 from lean_trainer.sampling import Completion
-from lean_trainer.sampling.protocol import GATHERING_SECONDS, Request
+from lean_trainer.sampling.protocol import GATHERING_SECONDS, Request, until_stop_string
 
 Agent = Callable[[Policy, Any], Awaitable[Any]]
 Event = Call | Literal["at work", "returned"]
@@ -134,7 +133,8 @@ class EpisodeScheduler:
 
     def reply(self, context: int, completion: Completion) -> None:
         episode, exchange = self._sampling[context]
-        call, completion = exchange.call, self._until_stop(completion, exchange.call.stop)
+        # A call's own stop strings are applied after sampling, which gives the same tokens, with any sampler.
+        call, completion = exchange.call, until_stop_string(completion, exchange.call.stop, self._decode)
         reply = episode.transcript.complete(exchange, completion)
         del self._sampling[context]  # only now, so that `close` finds the call if that raised
         episode.paused[exchange] = context
@@ -146,18 +146,6 @@ class EpisodeScheduler:
             self._release(episode)
         elif not episode.sampling:
             self._deadlines[episode] = time.monotonic() + self._timeout
-
-    def _until_stop(self, completion: Completion, strings: Sequence[str]) -> Completion:
-        """A call's own stop strings are applied after sampling, which gives the same tokens, with any sampler."""
-        ids = completion.token_ids
-
-        def has_stop(length: int) -> bool:
-            return any(string in self._decode(ids[:length]) for string in strings)
-
-        if not has_stop(len(ids)):
-            return completion
-        length = bisect.bisect_left(range(len(ids)), True, key=has_stop)
-        return Completion(ids[:length], completion.logprobs[:length], finished=True)
 
     def answers(self, *, wait: bool, gather: float, stalled: bool = False) -> dict[int, Request | None]:
         if self._lockstep and not (wait or stalled):
@@ -207,14 +195,14 @@ class EpisodeScheduler:
                     return has_come
 
     def _handle(self, episode: RunningEpisode, event: Event) -> None:
-        if episode.fatal:
-            raise episode.fatal
         if isinstance(event, Call):
             self._accept(episode, event)
         elif event == "returned":
             self._end(episode)
         elif self._deadlines.pop(episode, None):
             self._deadlines[episode] = time.monotonic() + self._timeout
+        if episode.fatal:  # only now, or `close` would wait for an agent that has returned
+            raise episode.fatal
 
     def _accept(self, episode: RunningEpisode, call: Call) -> None:
         try:

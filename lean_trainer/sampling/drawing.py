@@ -1,6 +1,5 @@
 """Drawing tokens and stopping. Random numbers are a hash of (seed, sample, position), made on the device."""
 
-import bisect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from torch.nn import functional as F
 
 from lean_trainer.errors import TrainingError, UsageError
 from lean_trainer.runtime.seeding import derive_seed
-from lean_trainer.sampling.protocol import Completion, SamplingSettings
+from lean_trainer.sampling.protocol import Completion, SamplingSettings, until_stop_string
 
 # SplitMix64's increment and rounds, as signed 64-bit integers. Products wrap around.
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -121,7 +120,8 @@ class TokenBuffer:
         count = new_tokens + max(len(string.encode()) for string in self.settings.stop_strings) + 1
         columns = self.lengths[:, None] + torch.arange(-count, 0, device=self.ids.device)
         tails = self.ids.gather(1, columns.clamp(min=0)).masked_fill(columns < self.starts[:, None], -1).tolist()
-        stopped = [slot for slot in slots if self._has_stop_string([token for token in tails[slot] if token >= 0])]
+        texts = {slot: self._decode([token for token in tails[slot] if token >= 0]) for slot in slots}
+        stopped = [slot for slot in slots if any(string in texts[slot] for string in self.settings.stop_strings)]
         self.live.index_fill_(0, torch.tensor(stopped, dtype=torch.int64, device=self.live.device), False)
         return stopped
 
@@ -134,16 +134,9 @@ class TokenBuffer:
             ids, values = ids[start:end], values[start:end]
             if math.isnan(values[-1]):
                 raise TrainingError("The model's logits are not finite, so nothing can be sampled. Try bf16 or fp32.")
-            found.append(self._completion(ids, values))
+            completion = Completion(ids, values, finished=ids[-1] in self.settings.stop_token_ids)
+            found.append(until_stop_string(completion, self.settings.stop_strings, self._decode))
         return found
 
-    def _completion(self, ids: list[int], logprobs: list[float]) -> Completion:
-        """Up to and including the token that completes the first stop string, if there is one."""
-        if not (self.settings.stop_strings and self._has_stop_string(ids)):
-            return Completion(ids, logprobs, finished=ids[-1] in self.settings.stop_token_ids)
-        length = bisect.bisect_left(range(len(ids)), True, key=lambda length: self._has_stop_string(ids[:length]))
-        return Completion(ids[:length], logprobs[:length], finished=True)
-
-    def _has_stop_string(self, ids: list[int]) -> bool:
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return any(string in text for string in self.settings.stop_strings)
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

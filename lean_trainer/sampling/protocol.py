@@ -1,7 +1,8 @@
 """What a trainer asks of a sampler, and how any sampler serves several turns through `sample`."""
 
+import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -40,6 +41,19 @@ class Completion:
     token_ids: list[int]  # the stop token included
     logprobs: list[float]  # in the distribution that they were drawn from
     finished: bool  # by a stop token or string, not by the length limit
+
+
+def until_stop_string(completion: Completion, strings: Sequence[str], decode: Callable[[list[int]], str]) -> Completion:
+    """Up to and including the token that completes the first of the strings, if there is one."""
+    ids = completion.token_ids
+
+    def has_stop(length: int) -> bool:
+        return any(string in decode(ids[:length]) for string in strings)
+
+    if not has_stop(len(ids)):
+        return completion
+    length = bisect.bisect_left(range(len(ids)), True, key=has_stop)
+    return Completion(ids[:length], completion.logprobs[:length], finished=True)
 
 
 class Sampler(Protocol):
