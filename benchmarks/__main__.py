@@ -83,7 +83,7 @@ def measure(args: Namespace, plan: Plan, path: Path, deadline: float) -> list[st
     from benchmarks.meter import matrix_product_rate
     from benchmarks.runner import Runner
 
-    setup, failures = describe(args), []
+    setup, failures, rate = describe(args), [], 0.0
     results = json.loads(path.read_text()) if path.exists() else {"setup": setup, "runs": {}}
     results["setup"] = setup | results["setup"]  # a peer may have been installed since
     if changed := [key for key, value in setup.items() if results["setup"][key] != value]:
@@ -99,7 +99,8 @@ def measure(args: Namespace, plan: Plan, path: Path, deadline: float) -> list[st
             if time.monotonic() >= deadline:  # its earlier figures, if it has any, stay
                 failures.append(f"{name}: {entrant.name} didn't start within the budget of {args.budget} s")
                 continue
-            rate = matrix_product_rate(args.device, args.precision, 0 if args.quick else 0.5)
+            if not (args.quick and rate):  # a quick run judges no times
+                rate = matrix_product_rate(args.device, args.precision, 0 if args.quick else 0.5)
             run = runner.run(name, entrant) | {"matrix_rate": rate}
             runs = results["runs"].setdefault(name, {})
             runs[entrant.name] = [*runs.get(entrant.name, [])[:turn], run]

@@ -116,7 +116,7 @@ class Runner:
         # One GPU, or none: shown several, HF Trainer would use them all.
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if job.device == "cuda" else ""
         environment["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[0]
-        command = [sys.executable, "-m", "benchmarks.worker", str(path)]
+        command = [sys.executable, "-u", "-m", "benchmarks.worker", str(path)]
         torch.cuda.empty_cache()  # the entrant gets the memory in which this process built the model
         timeout = max(0.0, min(self.args.timeout, self.deadline - time.monotonic()))
         with log.open("w") as output:

@@ -1,4 +1,4 @@
-"""The benchmark's own arithmetic and checks. `python -m benchmarks --quick` runs the entrants."""
+"""The benchmark's own arithmetic and checks, and a quick run of its entrants."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from argparse import Namespace
 import pytest
 import torch
 import transformers
+from forked import run_python
 from helpers import decoder, token_rows
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -190,3 +191,22 @@ def test_a_spent_budget_starts_nothing_and_keeps_earlier_results(monkeypatch, tm
     (path := tmp_path / "results.json").write_text(earlier)
     (failure,) = command.measure(args, plan, path, deadline=time.monotonic())
     assert "didn't start within the budget" in failure and path.read_text() == earlier
+
+
+QUICK_RUN = """
+import runpy, trl
+trl.DPOTrainer, trl.GRPOTrainer, trl.SFTTrainer  # the entrants are forked from this process, and so share its imports
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_in_a_quick_run_every_entrant_finishes_and_they_agree(tmp_path):
+    (tmp_path / "quick.py").write_text(QUICK_RUN)
+    # In fp32, since bf16 is many times slower on a CPU that lacks the instructions.
+    options = ["--quick", "--precision", "fp32", "--threads", "1", "--output", tmp_path]
+    job = run_python([tmp_path / "quick.py", *options], timeout=900)
+    assert job.returncode == 0, job.stdout + job.stderr
+    runs = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert {"sft", "dpo", "grpo"} <= runs.keys()
+    assert {each["status"] for entrants in runs.values() for (each,) in entrants.values()} == {"ok"}
