@@ -11,17 +11,21 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or inductor first builds and runs a program for each instruction set
 _datasets_cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _datasets_cache.name
 
-# A worker takes a whole file at a time. One of these, started last, would leave the other core idle.
-LONGEST = ["families", "tools", "contract", "deepspeed", "compile", "dry_run_70b", "recovery", "broken_writes"]
-LONGEST += ["peaks", "engine", "strategies", "vllm", "resume", "recipes"]
+# A worker takes a whole file at a time. Those that wait for timeouts come first, when CI has other steps to run.
+FIRST = ["defaults_rl", "failures", "cli_errors", "endpoint"]
+# One of these, started last, would leave the other core idle.
+FIRST += ["compile", "families", "contract", "deepspeed", "tools", "recovery", "peaks", "broken_writes", "engine"]
+FIRST += ["strategies", "vllm", "resume", "recipes", "exceptions", "frozen_base", "benchmarks", "cli", "export"]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
+    places = {f"test_{name}": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(FIRST)))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -5,6 +5,7 @@ import inspect
 import torch
 import transformers
 from helpers import VOCABULARY
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 
 MAPPINGS = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
@@ -95,7 +96,7 @@ def tiny(name, layers=2, **settings):
     cls = getattr(transformers, name)
     config = rebuilt(cls.config_class(), layers)
     config.get_text_config().update(settings)
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         if (size := cls(config).num_parameters()) > MAX_PARAMETERS:
             raise TooLarge(f"it still has {size:,} parameters")
     with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -11,6 +11,7 @@ def shortcuts():
     """No test cuts the power, and only the report's own tests look at the chart. Our code for both still runs."""
     with (
         mock.patch("os.fsync", os.fstat),
+        mock.patch("gc.get_freeze_count", lambda: 1),  # the imports are frozen here, and counting them takes 0.1 s
         mock.patch("matplotlib.figure.Figure.savefig", lambda figure, path, **_: Path(path).write_bytes(b"chart")),
     ):
         yield
