@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -96,8 +97,8 @@ def test_each_write_of_a_run_fails_in_turn(tmp_path, layout, rank):
     writes = run_ranks(ranks, list_writes, tmp_path / "unbroken", layout)[rank]
     # Deleting needs no space and reports no errors. An existing folder makes `mkdir` ignore them.
     writes = [write for write in writes if write[0] not in ("rmtree", "mkdir")]
-    if rank:
-        writes = [write for write in writes if "step-000001" not in write[1]]  # much like step 2's
+    if ranks > 1:  # one process has tried them all, so here the last of each kind is enough
+        writes = list({(write[0], re.sub(r"\d", "", write[1])): write for write in writes}.values())
     assert {"save_file", "sync", "open"} <= {write[0] for write in writes}
     folders = [tmp_path / str(number) for number in range(len(writes))]
     for errors in run_ranks(ranks, fail_each, folders, layout, rank, writes):

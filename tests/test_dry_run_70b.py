@@ -95,9 +95,9 @@ def dry_run(layout, depth):
     return *sizes, sum(updated), count.peaks
 
 
-# All 80 layers take a minute. test_peaks.py shows for each engine that nothing else grows with the depth.
+# All 80 layers take over a minute. With 24, blocks that stayed gathered would already be past the bound.
 @pytest.mark.parametrize(
-    ("layout", "depth"), [*((name, 2) for name in LAYOUTS), pytest.param("fsdp2", 80, marks=pytest.mark.slow)]
+    ("layout", "depth"), [*((name, 2) for name in LAYOUTS), pytest.param("fsdp2", 24, marks=pytest.mark.slow)]
 )
 def test_a_70b_llama_takes_a_step_as_one_of_64_ranks(layout, depth):
     ((total, block, updated, peaks),) = run_ranks(1, dry_run, layout, depth, deadline=600)

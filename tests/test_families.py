@@ -3,7 +3,7 @@
 import copy
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -166,13 +166,13 @@ def one_step(model, strategy):
     return learner, torch.cat(learner.strategy.gather(learner.logprobs(learner.strategy.shard(ROWS))))
 
 
-def each_family_after_a_step(layout):
-    strategy, results = LAYOUTS[layout][1](), {}
-    for name in WELL_KNOWN.values():
-        try:
-            results[name] = one_step(freeze_towers(tiny(name)), copy.copy(strategy))[1]
-        except UsageError:
-            results[name] = None
+def each_family_after_a_step():
+    models, results = {name: freeze_towers(tiny(name)) for name in WELL_KNOWN.values()}, {}
+    for layout in REFUSED_BY:  # DeepSpeed comes last, since it changes its process
+        strategy, results[layout] = LAYOUTS[layout][1](), dict.fromkeys(models)
+        for name, model in models.items():
+            with suppress(UsageError):
+                results[layout][name] = one_step(copy.deepcopy(model), copy.copy(strategy))[1]
     return results
 
 
@@ -186,7 +186,7 @@ def plain_after_a_step(model):
 
 
 def test_well_known_families_train_under_each_strategy_and_with_lora():
-    by_layout = {layout: run_ranks(2, each_family_after_a_step, layout, deadline=900)[-1] for layout in REFUSED_BY}
+    by_layout = run_ranks(2, each_family_after_a_step, deadline=900)[-1]
     for title, name in WELL_KNOWN.items():
         expected = plain_after_a_step(tiny(name))
         for layout, results in by_layout.items():

@@ -258,5 +258,7 @@ def test_small_updates_reach_a_bf16_sampler():
 def test_small_updates_reach_the_sampler_of_a_real_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model, words = load_model(name, strategy=SingleDevice()), transformers.AutoTokenizer.from_pretrained(name)
+    del model.model.layers[4:]  # each layer is measured alone, and bf16 is slow on most CPUs
+    model.config.num_hidden_layers = 4
     print(share := share_that_reaches_the_sampler(model, words, lr=2e-5, measure=layer_outputs_of_both))
     assert 0.9 < share < 1.1

@@ -134,8 +134,9 @@ def every_loss(make_strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ddp3", "dp2", "zero3", "zero2-tp2", "dp2-cp2", "tp2"])
+@pytest.mark.parametrize("layout", ["ddp3", "cp2"])
 def test_each_loss_is_the_same_under_each_strategy(layout):
+    """With uneven shares of the rows, and with rows that are split. test_contract.py has two losses in every layout."""
     assert_close(run_ranks(LAYOUTS[layout][0], every_loss, LAYOUTS[layout][1])[-1], every_loss(None))
 
 

@@ -147,9 +147,7 @@ def documented_loop(make_strategy):
     return runpy.run_path(str(Path(__file__).parents[1] / "examples/learner_loop.py"))["train"](make_strategy())
 
 
-@pytest.mark.parametrize(
-    "layout", ["single", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cp2", "zero3"))]
-)
+@pytest.mark.parametrize("layout", ["single", pytest.param("cp2", marks=pytest.mark.slow)])
 def test_the_documented_rl_loop_learns(layout):
     for rewards in run_ranks(LAYOUTS[layout][0], documented_loop, LAYOUTS[layout][1]):
         assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.3

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 from command import run
@@ -11,7 +12,7 @@ from ranks import run_ranks
 from test_tool_formats import tokenizer_of
 
 from lean_trainer import UsageError
-from lean_trainer.rl import calculator
+from lean_trainer.rl import GRPOTrainer, calculator
 
 END = "<|im_end|>"
 
@@ -134,10 +135,17 @@ def test_the_calculator_takes_only_small_arithmetic(text):
 
 
 @pytest.mark.slow
-def test_the_recipe_learns_to_use_the_calculator(tmp_path):
+def test_the_recipe_learns_to_use_the_calculator(tmp_path, monkeypatch):
     from benchmarks.learning import right_without_the_tool
 
-    run(["grpo_tools", f"--output-dir={tmp_path}"])
+    def stop_once_learned(trainer, record):
+        if record.get("eval_reward/right_answer", 0) >= 0.7:
+            trainer.stop()
+
+    monkeypatch.setattr("lean_trainer.rl.GRPOTrainer", partial(GRPOTrainer, callbacks=[stop_once_learned]))
+    # On a busy machine the tools' results would otherwise be sampled from in many small batches.
+    monkeypatch.setattr("lean_trainer.sampling.engine.GATHERING_SECONDS", 10)
+    run(["grpo_tools", "--eval-every=10", f"--output-dir={tmp_path}"])
     records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     first, *_, last = (record for record in records if "eval_reward" in record)
     assert last["eval_reward"] > first["eval_reward"] + 0.4
