@@ -8,7 +8,7 @@ from unittest import mock
 
 @contextmanager
 def shortcuts():
-    """No test cuts the power, and only the report's own tests look at the chart. Our code for both still runs."""
+    """No test cuts the power, and only the report's own tests look at the chart. Our own code still runs."""
     with (
         mock.patch("os.fsync", os.fstat),
         mock.patch("gc.get_freeze_count", lambda: 1),  # the imports are frozen here, and counting them takes 0.1 s

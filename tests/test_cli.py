@@ -200,3 +200,28 @@ def test_the_real_job_with_a_pretrained_model(real_job):
     main([*real_job(), "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--batch-size=2", "--save-every=None"])
     assert records("out")[-1]["step"] == 2
     assert AutoModelForCausalLM.from_pretrained("out/final").config.hidden_size == 576
+
+
+def test_the_scores_of_a_runs_export_go_into_that_runs_folder(real_job, capsys):
+    job = real_job()
+    main([*job, "--lora-rank=2", "--keep-best=max:eval_reward"])
+    assert "The adapter is in out/final" in capsys.readouterr().out
+    scoring = [RECIPE, "--data=sums.jsonl", "--max-new-tokens=4", "--eval-only"]
+    for number, export in enumerate(("final", "best"), 1):
+        main([*scoring, f"--model=out/{export}"])
+        assert json.loads(Path(f"out/evaluations/{number}/results.json").read_text())["model"].endswith(export)
+    assert "is not what the run" not in capsys.readouterr().err and not Path("runs").exists()
+    main([*scoring, "--model=model"])
+    assert Path("runs/grpo_qwen/model/evaluations/1").is_dir()
+    with pytest.raises(SystemExit, match=r"a run's folder\. The trained model is out/final"):
+        main([*scoring, "--model=out"])
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_gets_no_traceback(unbuffered, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        job = subprocess.run([sys.executable, "-m", "lean_trainer.cli", "--list"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (job.returncode, job.stderr) == (1, b"")

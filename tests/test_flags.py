@@ -198,6 +198,7 @@ def test_typed_flags_win_over_the_file_and_the_file_over_a_preset(caplog):
         ({"words": "--config"}, "--config needs"),
         ({"words": "--config model/config.json"}, "no setting architectures"),
         ({"words": "--max-step 1"}, r"no setting --max-step\. Did you mean --max-steps\?"),
+        ({"yaml": "num_generations: 4"}, r"no setting num_generations in a.yaml\. Did you mean group_size\?"),
         ({"words": "--seed 1 2"}, "--seed takes INT, and got '1' '2'"),
         ({"words": "--schedule steep"}, r"--schedule takes \{constant,linear,cosine\}"),
         ({"words": "rows.jsonl"}, "follows no flag"),

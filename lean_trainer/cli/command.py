@@ -57,7 +57,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if isinstance(error, UsageError | TrainingError):
                 sys.exit(failures.describe(error))
             raise
-        print(failures.describe(error), file=sys.stderr)
+        if isinstance(error, BrokenPipeError) and failures.reader_has_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again as it exits
+        else:
+            print(failures.describe(error), file=sys.stderr)
         if failures.is_follow_on(error):  # a launcher ends all ranks once one exits, so let the failed one print first
             time.sleep(SECONDS_AFTER_FAILURE)
         if "RANK" in os.environ:
@@ -120,8 +123,8 @@ def _run_here(name: str, given: list[Given]) -> None:
     if os.environ.get("RANK", "0") == "0":
         for warning in warnings:
             logger.warning("%s", printable(masked(warning)))
-    if hasattr(config, "run_name") and not config.output_dir:
-        config = replace(config, output_dir=f"runs/{Path(name).stem}/{config.run_name}")
+    if hasattr(config, "default_output_dir") and not config.output_dir:
+        config = replace(config, output_dir=config.default_output_dir(Path(name).stem))
     disable_progress_bar()
     if getattr(config, "dry_run", False):
         from lean_trainer.cli.plan import dry_run

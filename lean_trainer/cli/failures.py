@@ -1,7 +1,9 @@
 """What the command prints when a run fails, with the flags that would help if it ran out of memory."""
 
 import os
+import select
 import site
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -38,6 +40,13 @@ def describe(error: BaseException, *, heading: str = "") -> str:
 def is_follow_on(error: BaseException) -> bool:
     """Whether this rank stopped only because another one failed."""
     return any(isinstance(each, OtherRankFailed) for each in _causes(error))
+
+
+def reader_has_left() -> bool:
+    """Whether standard output is a pipe that nobody reads any more, as after `| head`."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def out_of_memory_cause(error: BaseException) -> BaseException | None:

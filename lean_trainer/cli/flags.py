@@ -14,6 +14,11 @@ import tyro
 from lean_trainer.errors import MASK, UsageError, is_secret, masked_settings
 
 TRUTH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+# Our names for settings of TRL's that mean the same. They are only suggested.
+IN_TRL = {"learning_rate": "lr", "lr_scheduler_type": "schedule", "num_train_epochs": "epochs", "lora_r": "lora_rank"}
+IN_TRL |= {"num_generations": "group_size", "max_completion_length": "max_new_tokens", "beta": "kl_coefficient"}
+IN_TRL |= {"model_name_or_path": "model", "dataset_name": "data"}
+IN_TRL |= {"eval_steps": "eval_every", "save_steps": "save_every"}
 
 
 class Given(NamedTuple):
@@ -94,7 +99,7 @@ def typed_flags(words: Sequence[str]) -> list[Given]:
 
 def refuse_unknown(given: Iterable[Given], flags: Mapping[str, Flag]) -> None:
     if unknown := [each for each in _flattened(given, flags) if _flag_of(each, flags) is None]:
-        close = get_close_matches(unknown[0].name, flags, n=1, cutoff=0.75)
+        close = get_close_matches(IN_TRL.get(unknown[0].name, unknown[0].name), flags, n=1, cutoff=0.75)
         hint = f"Did you mean {close[0] if unknown[0].file else spelled(close[0])}?" if close else "See --help-all."
         first, *others = unknown
         more = f" Nor has it {', '.join(each.name for each in others):.300}." if others else ""

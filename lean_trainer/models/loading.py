@@ -133,8 +133,10 @@ def _load_in_turns(load: Callable[..., Any], name: Name, revision: str | None, r
                 loaded = load(name, revision=revision, local_files_only=not downloads)
                 revision = _cached_commit(name, revision)
             except (OSError, ValueError, ImportError, SafetensorError) as error:
-                problem = " ".join(str(error).splitlines()[:2]).partition(" Model type should be one of")[0]
+                problem = " ".join(str(error).split()).partition(" Model type should be one of")[0][:500]
                 problem = problem.replace("trust_remote_code=True", "--trust-remote-code")
+                if all(os.path.exists(os.path.join(name, each)) for each in ("final", "metrics.jsonl")):
+                    problem = f"it is a run's folder. The trained model is {os.path.join(name, 'final')}."
         problems, revisions = zip(*ranks.collect((problem, revision)), strict=True)
         if failed := [each for each in problems if each is not None]:
             raise UsageError(f"Can't load the {what} '{name}': {failed[0]}")

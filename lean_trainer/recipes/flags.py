@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lean_trainer.checkpoint.run import BEST, FINAL, METRICS
 from lean_trainer.errors import UsageError
 from lean_trainer.rl import GRPOConfig
 from lean_trainer.trainer import TrainConfig
@@ -62,9 +63,16 @@ class RecipeFlags(TrainConfig):
         """If not, the run is on the built-in task."""
         return bool(self.data or (self.eval_only and self.eval_data))
 
+    def default_output_dir(self, recipe: str) -> str:
+        """The scores of a run's own export go into that run's folder."""
+        model = Path(self.model or "")
+        is_export = model.name in (FINAL, BEST) and (model.parent / METRICS).is_file()
+        if self.eval_only and is_export and os.access(model.parent, os.W_OK):
+            return str(model.parent)
+        return f"runs/{recipe}/{self.run_name}"
+
     @property
     def run_name(self) -> str:
-        """Without --output-dir, a run goes to runs/RECIPE/, under this name."""
         name = Path(self.model or "built-in").name
         if not self.data:
             return name
@@ -81,7 +89,8 @@ class DecoderFlags(RecipeFlags):
     template_arguments: tuple[str, ...] = ()
     """Variables for the chat template, as in: enable_thinking=false."""
     lora_rank: int = 0
-    """Train a LoRA adapter of this rank, and export it (merged, with --merge-lora). 0 trains every weight."""
+    """Train a LoRA adapter of this rank, and export it (merged, with --merge-lora). 0 trains every weight, or, if
+    --model is an adapter, that adapter."""
     lora_targets: tuple[str, ...] = ()
     """The modules that get an adapter, as in: q_proj v_proj. Unset: the language model's linear layers but the head."""
     lora_alpha: float | None = None

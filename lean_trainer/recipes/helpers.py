@@ -239,7 +239,8 @@ def show_outputs(trainer: Trainer) -> None:
     if trainer.config.eval_only:
         return
     folder = Path(str(trainer.config.output_dir))
-    say(trainer.strategy, f"The model is in {folder / 'final'}, and its curves are in {folder / 'curves.png'}.")
+    result = "adapter" if is_peft(trainer.model) and not trainer.config.merge_lora else "model"
+    say(trainer.strategy, f"The {result} is in {folder / 'final'}, and its curves are in {folder / 'curves.png'}.")
     if trainer.config.merge_lora and not is_peft(trainer.model):
         say(trainer.strategy, "It has no adapter (--lora-rank), so --merge-lora had nothing to merge.")
 

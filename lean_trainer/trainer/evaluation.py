@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lean_trainer.checkpoint.files import replacing, writing
-from lean_trainer.checkpoint.run import FINAL
+from lean_trainer.checkpoint.run import BEST, FINAL
 from lean_trainer.checkpoint.settings import as_stored
 from lean_trainer.errors import masked, printable
 from lean_trainer.models.structure import without_peft
@@ -43,7 +43,8 @@ def evaluate_alone(run: Run, reporter: Reporter, evaluate: Callable[[], Record],
     folder = None
     if config.output_dir:
         final = Path(config.output_dir, FINAL)
-        if final.is_dir() and not (model and Path(model).resolve() == final.resolve()):
+        exports = final.resolve(), final.with_name(BEST).resolve()
+        if final.is_dir() and not (model and Path(model).resolve() in exports):
             run.say(f"That is not what the run in {config.output_dir} trained. To score that, pass --model {final}.")
         folder = ranks.on_main(lambda: _new_folder(final.with_name(EVALUATIONS)))
     with reporter.keeping_completions(folder):

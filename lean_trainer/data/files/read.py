@@ -211,7 +211,9 @@ class Pair:
     def parse(cls, text: str) -> "Pair":
         ours, _, theirs = text.partition("=")
         if not ours or not theirs:
-            raise UsageError(f"--columns takes ours=theirs pairs such as prompt=query, not {text!r}.")
+            raise UsageError(
+                f'--columns takes ours=theirs pairs such as prompt=query or "prompt=My Query", not {text!r}.'
+            )
         return cls(ours, theirs)
 
     def __str__(self) -> str:
