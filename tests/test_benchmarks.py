@@ -201,7 +201,9 @@ runpy.run_module("benchmarks", run_name="__main__")
 
 
 @pytest.mark.slow
-def test_in_a_quick_run_every_entrant_finishes_and_they_agree(tmp_path):
+def test_in_a_quick_run_every_entrant_finishes_and_they_agree(tmp_path, monkeypatch):
+    # After a fork torch makes its thread pool anew, which fails if the loader's threads all ask for it at once.
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
     (tmp_path / "quick.py").write_text(QUICK_RUN)
     # In fp32, since bf16 is many times slower on a CPU that lacks the instructions.
     options = ["--quick", "--precision", "fp32", "--threads", "1", "--output", tmp_path]
