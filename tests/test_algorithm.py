@@ -25,6 +25,7 @@ def distil(folder, layout, steps, lr=1e-2):
     return dict(names["distil"](decoder(), teacher, prompts, config, LAYOUTS[layout][1]()).learner.named_weights())
 
 
+@pytest.mark.slow
 def test_the_student_moves_toward_the_teacher(tmp_path):
     distil(tmp_path, "single", 40)
     kl = [line["kl"] for line in metrics(tmp_path)]

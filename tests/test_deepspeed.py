@@ -203,7 +203,8 @@ def move_state(folder):
         names = ["2", "3"]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_state_moves_between_stages_and_resumes_exactly(ranks, tmp_path):
     run_ranks(ranks, move_state, tmp_path)
 

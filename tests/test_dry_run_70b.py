@@ -96,9 +96,8 @@ def dry_run(layout, depth):
 
 
 # All 80 layers take over a minute. With 24, blocks that stayed gathered would already be past the bound.
-@pytest.mark.parametrize(
-    ("layout", "depth"), [*((name, 2) for name in LAYOUTS), pytest.param("fsdp2", 24, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "depth"), [("fsdp2", 24), ("cp8", 2), ("replicas2", 2), ("tp8", 2)])
 def test_a_70b_llama_takes_a_step_as_one_of_64_ranks(layout, depth):
     ((total, block, updated, peaks),) = run_ranks(1, dry_run, layout, depth, deadline=600)
     print(layout, {phase: f"{peak / GIB:.1f} GiB" for phase, peak in peaks.items()})

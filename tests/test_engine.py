@@ -110,6 +110,7 @@ def plant_reallocation(monkeypatch):
 
 
 @pytest.mark.parametrize(("plant", "error"), [(plant_sync, RuntimeError), (plant_reallocation, AssertionError)])
+@pytest.mark.slow
 def test_that_test_fails_on_a_planted_fault(plant, error, monkeypatch):
     with pytest.raises(error, match=r"tracing tensor|assert \[\["):
         replay_across_refills_and_new_weights(Kernels, monkeypatch, lambda: plant(monkeypatch))

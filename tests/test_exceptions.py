@@ -90,7 +90,7 @@ def merged_metrics(folder):
 
 
 @pytest.mark.parametrize(
-    "layout", ["single", "ddp2", "fsdp2", *(pytest.param(x, marks=slow) for x in ("ddp3", "zero3"))]
+    "layout", ["single", "ddp2", *(pytest.param(x, marks=slow) for x in ("ddp3", "fsdp2", "zero3"))]
 )
 def test_one_ranks_exception_saves_the_last_finished_step(tmp_path, layout):
     ranks = run_ranks(LAYOUTS[layout][0], break_and_resume, tmp_path, layout)
@@ -127,7 +127,7 @@ def reward_fails_and_resumes(folder, layout):
     return error, saved, *runs
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "tp2", pytest.param("dp2-cp2", marks=slow)])
+@pytest.mark.parametrize("layout", ["fsdp2", *(pytest.param(x, marks=slow) for x in ("tp2", "dp2-cp2"))])
 def test_a_reward_that_raises_is_named_with_its_row_and_completion(tmp_path, layout):
     ranks = run_ranks(LAYOUTS[layout][0], reward_fails_and_resumes, tmp_path, layout)
     assert [error[0] for error, *_ in ranks].count(TrainingError) == 1

@@ -165,7 +165,7 @@ def predict_long_rows(kind):
         assert set(lengths) == {256 if kind == "cp" else 512}
 
 
-@pytest.mark.parametrize("kind", ["cp", "tp"])
+@pytest.mark.parametrize("kind", ["cp", pytest.param("tp", marks=pytest.mark.slow)])
 def test_f3_predictions_come_back_once_each_whole_and_in_order(kind):
     run_ranks(2, predict_long_rows, kind)
 
@@ -207,7 +207,7 @@ def train_with_auto_sizes(stage):
         assert_close({name: strategy.weight(name) for name in weights(plain)}, weights(plain))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_f4_auto_sizes_need_no_hidden_size(stage):
     run_ranks(2, train_with_auto_sizes, stage)
 

@@ -113,7 +113,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
     ("make_strategy", "precision", "model", "expected"),
     [
         pytest.param(fsdp2, "fp32", DENSE, shares(kept=2, training=2, reference=2, sampler=4), id="fsdp2"),
-        pytest.param(tp, "bf16", DENSE, shares(kept=2, training=2, cast=1, reference=2, sampler=2), id="tp"),
+        slow(tp, "bf16", DENSE, shares(kept=2, training=2, cast=1, reference=2, sampler=2), id="tp"),
         # ZeRO keeps bf16 weights (2, or 1 in stage 3) and fp32 masters (2). Stage 3 also keeps its gradients (2).
         slow(zero(3), "bf16", DENSE, shares(kept=5, training=0, reference=1, sampler=2), id="zero3"),
         # Stages 1 and 2 hold more for a moment as the engine starts, though less than in a step.

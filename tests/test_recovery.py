@@ -18,7 +18,7 @@ from lean_trainer.learner.learner import _Pending
 
 ALL = {name: layout for name, layout in LAYOUTS.items() if not name.startswith("zero")}
 ALL |= {f"zero{name}": (ranks_for(name), partial(zero, name)) for name in ZERO_LAYOUTS}
-QUICK = ("single", "ddp2", "zero2")
+QUICK = ("single", "ddp2")
 # These discard their gradients with the same code as a layout that is tested.
 COVERED = {"ddp3", "hsdp2x2", "dp2-cp2", "tp2", "zero0-tp", "zero1-tp", "zero1-offload"}
 BATCHES = batches_of(token_rows(32), 8)

@@ -92,7 +92,7 @@ def with_dropout(layout, folder):
 
 
 @pytest.mark.parametrize(
-    "layout", ["single", "fsdp2", *(pytest.param(name, marks=slow) for name in ("dp2", "ddp2", "cp2", "zero3"))]
+    "layout", ["single", *(pytest.param(name, marks=slow) for name in ("dp2", "ddp2", "fsdp2", "cp2", "zero3"))]
 )
 def test_the_same_layout_is_bit_exact(tmp_path, layout):
     on(layout, with_dropout, tmp_path)

@@ -101,7 +101,7 @@ def awkward(cp):
     return results
 
 
-@pytest.mark.parametrize("cp", [2, 3])
+@pytest.mark.parametrize("cp", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_context_parallelism_serves_any_length_window_and_head_count(cp):
     results = run_ranks(cp, awkward, cp)[-1]
     for name, (kind, options) in AWKWARD.items():
