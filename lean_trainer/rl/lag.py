@@ -4,7 +4,6 @@ With a lag of k, learning from rollout n starts by sending the sampler the curre
 Sampling and scoring each have a thread. Collectives, `advantages`, `keep` and the curriculum stay on the caller's.
 """
 
-import concurrent.futures
 import json
 import operator
 import random
@@ -22,7 +21,7 @@ from lean_trainer.rl.parts import Parts
 from lean_trainer.rl.rollouts import Rollouts, seeded_rows, with_rows
 from lean_trainer.rl.transcript import SeededRow
 from lean_trainer.runtime.seeding import derive_seed, seeded_python
-from lean_trainer.runtime.threads import Worker
+from lean_trainer.runtime.threads import Worker, finishes
 from lean_trainer.trainer.algorithm import Record, Run
 
 
@@ -158,7 +157,7 @@ class RolloutQueue:
         if future is not None and not future.done():
             started = time.perf_counter()
             with self.run.stop_request.interruptible():
-                concurrent.futures.wait([future])
+                finishes(future)
             self.waits["trainer_wait_seconds"] += time.perf_counter() - started
 
     def _judge(self, rollout: QueuedRollout) -> None:

@@ -1,6 +1,5 @@
 """Scoring episodes: calling reward functions, which have TRL's signature, and a model as one of them."""
 
-import concurrent.futures
 import inspect
 import logging
 import math
@@ -22,7 +21,7 @@ from lean_trainer.models.loading import Name, load_model, load_tokenizer
 from lean_trainer.models.structure import max_positions
 from lean_trainer.rl.answers import reply_after_reasoning
 from lean_trainer.rl.episode import Episode, Group, own_copy, text_of
-from lean_trainer.runtime.threads import EventLoop, TimedOut, call_within, place_in
+from lean_trainer.runtime.threads import EventLoop, TimedOut, call_within, finishes, place_in
 from lean_trainer.strategies import Strategy
 
 Reward = Callable[..., Any]
@@ -84,7 +83,7 @@ class Rewards:
             deadline = deadline if interrupt_plain else time.monotonic() + timeout
             for name, future in futures.items():
                 with _watching(name, timeout, partial(_where, episodes, rows, arguments[name])):
-                    if not concurrent.futures.wait([future], deadline - time.monotonic()).done:
+                    if not finishes(future, deadline - time.monotonic()):
                         raise TimedOut
                     results[name] = future.result()
         finally:

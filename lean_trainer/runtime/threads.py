@@ -1,10 +1,12 @@
 """Background work. The threads are daemons, so that a call that hangs can't keep the process from exiting."""
 
 import asyncio
+import math
 import signal
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Awaitable, Callable
@@ -44,6 +46,14 @@ def _run(future: Future[T], function: Callable[[], T]) -> None:
             future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
+
+
+def finishes(future: Future[Any], seconds: float = math.inf) -> bool:
+    """Wait for it a second at a time, since Python misses a signal that comes just as a wait begins."""
+    deadline = time.monotonic() + seconds
+    while not future.done() and (left := deadline - time.monotonic()) > 0:
+        wait([future], min(left, 1.0))
+    return future.done()
 
 
 class TimedOut(BaseException):
